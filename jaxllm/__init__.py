@@ -1,0 +1,1 @@
+"""Fast LLM inference in JAX."""

@@ -1,0 +1,1 @@
+"""The parameter tree and the one decoder that reads it."""
