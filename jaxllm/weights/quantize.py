@@ -1,0 +1,65 @@
+"""Round float matrices to 4 or 8 bits, with one float16 scale for each 32 inputs."""
+
+from functools import partial
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, UInt8
+
+from jaxllm.weights.quantized import CHUNK, Quantized, cut_planes
+
+Mode = Literal["int8", "int4"]
+
+BATCH = 8192  # Chunks rounded at a time: one compiled shape for every matrix, and temporaries that stay in cache.
+# Where a chunk's largest weight may land, in codes below zero. That side has one code more than the other.
+REACHES = {4: (8.0, 7.0, 7.35, 7.7, 8.35, 8.7), 8: (128.0, 127.0, 126.0, 125.0, 124.0, 123.0)}
+FLOAT16_MAX = float(np.finfo(np.float16).max)
+
+
+def bits_for(name: str, mode: Mode) -> int | None:
+    """The bits that `mode` gives the tensor of this name, or None if it stays in floats."""
+    kind = name.rpartition(".")[2]
+    if kind == "head":  # Its errors go straight into the logits.
+        return 8
+    if kind in ("embedding", "q", "k", "v", "out", "gate", "up", "down"):
+        return {"int8": 8, "int4": 4}[mode]
+    return None
+
+
+def quantize(matrix: Float[np.ndarray, "*experts outputs inputs"], bits: int) -> Quantized:
+    """The result's arrays are on the host."""
+    *outer, inputs = matrix.shape
+    rows, padding = matrix.reshape(-1, inputs), -inputs % CHUNK
+    chunks = (np.pad(rows, ((0, 0), (0, padding))) if padding else rows).reshape(-1, CHUNK)
+    codes, scales = np.empty((len(chunks), 4 * bits), np.uint8), np.empty(len(chunks), np.float16)
+    for start in range(0, len(chunks), BATCH):
+        part = chunks[start : start + BATCH]
+        batch = np.zeros((BATCH, CHUNK), np.float32)
+        batch[: len(part)] = part
+        new_codes, new_scales = (np.asarray(result)[: len(part)] for result in _round(batch, bits))
+        codes[start : start + BATCH], scales[start : start + BATCH] = cut_planes(new_codes, bits), new_scales
+    codes, scales = codes.reshape(*outer, -1), scales.reshape(*outer, -1)
+    return Quantized(codes, scales, bits=bits, zero=2 ** (bits - 1), padding=padding)  # pyright: ignore[reportArgumentType]
+
+
+@partial(jax.jit, static_argnames="bits")
+def _round(chunks: Float[Array, "chunks 32"], bits: int) -> tuple[UInt8[Array, "chunks 32"], Float[Array, " chunks"]]:
+    """Try each reach, fit a scale to its codes by least squares, and keep the scale that leaves the least error."""
+    zero, weights = 2 ** (bits - 1), chunks.T  # Chunks along the vector lanes, so that no sum crosses lanes.
+
+    def codes_for(scale: Array) -> Array:
+        return jnp.clip(jnp.round(weights * jnp.where(scale == 0, 0, 1 / scale)[None]), -zero, zero - 1)
+
+    high, low = weights.max(0), weights.min(0)
+    largest = jnp.where(high > -low, high, low)
+    best, least = jnp.zeros_like(largest), jnp.full_like(largest, jnp.inf)
+    for reach in REACHES[bits]:
+        codes = codes_for(largest / -reach)
+        scale = (weights * codes).sum(0) / jnp.maximum((codes * codes).sum(0), 1)
+        error = jnp.square(weights - scale[None] * codes).sum(0)
+        best, least = jnp.where(error < least, scale, best), jnp.minimum(error, least)
+    best = jnp.where(jnp.isfinite(chunks).all(1), best, jnp.nan)  # A broken checkpoint must stay visibly broken.
+    scales = jnp.clip(best, -FLOAT16_MAX, FLOAT16_MAX).astype(jnp.float16)
+    return (codes_for(scales.astype(jnp.float32)) + zero).astype(jnp.uint8).T, scales
