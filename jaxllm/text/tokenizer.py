@@ -1,0 +1,239 @@
+"""A checkpoint's tokenizer, as `tokenizer.json` and `tokenizer_config.json` describe it."""
+
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, overload
+
+import tokenizers
+
+from jaxllm.text.markers import Markers
+from jaxllm.text.template import Messages, Tools, checked_messages, render
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Byte-level vocabularies spell a visible byte as itself, and the others as the characters from U+0100 up.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(byte for byte in range(256) if byte not in _VISIBLE)
+}
+
+
+class Tokenizer:
+    """Text to ids and back. It never changes once built, so threads can share it."""
+
+    def __init__(self, definition: str, settings: dict[str, Any]) -> None:
+        """`definition` is the text of tokenizer.json, and `settings` the content of tokenizer_config.json."""
+        self.definition = definition
+        self.settings = settings
+        try:
+            self._named = _named_tokens(settings)
+            self._templates = _templates(settings.get("chat_template"))
+            self.backend = _backend(definition, settings)
+        except Exception as error:  # The library raises a bare Exception.
+            raise ValueError(
+                f"tokenizer.json or its settings are cut or malformed ({error}); get a fresh copy"
+            ) from error
+        added = self.backend.get_added_tokens_decoder()
+        self.size: int = max(self.backend.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1)
+        self.special_ids = frozenset(index for index, token in added.items() if token.special)
+        self.bos_id, self.eos_id = (
+            self.backend.token_to_id(self._named[name]) if name in self._named else None
+            for name in ("bos_token", "eos_token")
+        )
+        self.has_chat_template = bool(self._templates)
+        self._pieces: dict[int, bytes] = {}
+
+    @classmethod
+    def from_folder(cls, path: str | os.PathLike[str]) -> "Tokenizer | None":
+        """The tokenizer in a Hugging Face folder, or None if it has none."""
+        folder = Path(path)
+        if not (folder / "tokenizer.json").is_file():
+            return None
+        settings = _read_json(folder / "tokenizer_config.json")
+        if "added_tokens_decoder" not in settings:
+            settings |= _read_json(folder / "special_tokens_map.json")
+        # As in transformers, tokenizer.json has the last word on which tokens surround a text.
+        settings.pop("add_bos_token", None)
+        settings.pop("add_eos_token", None)
+
+        files = {file.stem: file for file in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+        if (folder / "chat_template.jinja").is_file():
+            files["default"] = folder / "chat_template.jinja"
+        if files:
+            named = [{"name": name, "template": _read_text(file)} for name, file in files.items()]
+            settings["chat_template"] = named[0]["template"] if list(files) == ["default"] else named
+        elif not settings.get("chat_template"):  # Only transformers' processors read this file, so it comes last.
+            settings |= _read_json(folder / "chat_template.json")
+
+        definition = _read_text(folder / "tokenizer.json")
+        try:
+            return cls(definition, settings)
+        except ValueError as error:
+            raise ValueError(f"{folder}: {error}") from error
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the files that `from_folder` and transformers open."""
+        folder = Path(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        settings = {"tokenizer_class": "PreTrainedTokenizerFast"} | self.settings
+        (folder / "tokenizer.json").write_text(self.backend.to_str(), encoding="utf-8")
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        # Unlike `encode`, the batch call lets other threads run beside a long text.
+        (encoding,) = self.backend.encode_batch_fast([_checked_text(text)], add_special_tokens=add_special_tokens)
+        return encoding.ids[self._spare_bos(encoding) :]
+
+    def encode_continuation(self, context: str, text: str) -> tuple[list[int], int]:
+        """The ids of `context + text`, and the index of the first token that holds any of `text`."""
+        encoding = self.backend.encode(_checked_text(context) + _checked_text(text))
+        spare = self._spare_bos(encoding)
+        ids, spans = encoding.ids[spare:], encoding.offsets[spare:]
+        return ids, next((index for index, (_, end) in enumerate(spans) if end > len(context)), len(ids))
+
+    def _spare_bos(self, encoding: tokenizers.Encoding) -> int:
+        """1 if a BOS was put before a text that starts with its own, otherwise 0."""
+        return int(encoding.ids[:2] == [self.bos_id, self.bos_id] and encoding.special_tokens_mask[0])
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        """Ids from `size` up, which a model's spare rows stand for, have no text."""
+        if (lowest := min(ids, default=0)) < 0:
+            raise ValueError(f"token id {lowest} is negative; ids run from 0 to {self.size - 1}")
+        return self.backend.decode([int(token) for token in ids if token < self.size], skip_special_tokens)
+
+    def piece(self, token: int) -> bytes:
+        """The UTF-8 bytes that a token adds in the middle of a text. They may be only part of a character."""
+        if (piece := self._pieces.get(token)) is None:
+            piece = self._pieces[token] = self._spell(token)
+        return piece
+
+    def _spell(self, token: int) -> bytes:
+        name = self.backend.id_to_token(token) if 0 <= token < self.size else None
+        if name is None:
+            return b""
+        decoder = self.backend.decoder
+        # Decoders drop the space that starts a text, so something must come first.
+        text = decoder.decode(["a", name])[1:] if decoder else f" {name}"
+        if "\ufffd" in text and "\ufffd" not in name:
+            byte = _BYTE_TOKEN.fullmatch(name)
+            return bytes.fromhex(byte[1]) if byte else bytes(_BYTE_OF[character] for character in name)
+        return text.encode()
+
+    @overload
+    def apply_chat_template(
+        self, messages: Messages, *, tokenize: Literal[True] = True, tools: Tools | None = None, **kwargs: Any
+    ) -> list[int]: ...
+    @overload
+    def apply_chat_template(
+        self, messages: Messages, *, tokenize: Literal[False], tools: Tools | None = None, **kwargs: Any
+    ) -> str: ...
+    def apply_chat_template(
+        self,
+        messages: Messages,
+        *,
+        tokenize: bool = True,
+        add_generation_prompt: bool = True,
+        tools: Tools | None = None,
+        **kwargs: Any,
+    ) -> list[int] | str:
+        """The prompt for a conversation. `kwargs` are variables for the template.
+
+        Control tokens that the arguments spell out stay ordinary text in the ids. A string cannot tell them from
+        the template's own, so do not encode the result of `tokenize=False` yourself.
+        """
+        template = self._templates.get("tool_use" if tools and "tool_use" in self._templates else "default")
+        if template is None:
+            raise ValueError("this model has no chat template; give it plain text, or load an instruct model")
+        given = {"documents": None, **kwargs, "messages": checked_messages(messages), "tools": tools or None}
+        fixed = {**self._named, "add_generation_prompt": add_generation_prompt}
+        if not tokenize:
+            return render(template, fixed, given)
+        prompt = _checked_text(render(template, fixed, given, escape=self._markers.escape))
+        if self._markers.has_escapes(prompt):
+            return self._markers.encode(prompt)
+        return self.encode(prompt, add_special_tokens=False)
+
+    @cached_property
+    def _markers(self) -> Markers:
+        return Markers(self.backend)
+
+
+def _backend(definition: str, settings: Mapping[str, Any]) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer.from_str(definition)
+    backend.no_truncation()
+    backend.no_padding()
+
+    # The settings may declare tokens that the definition lacks, or holds only as ordinary vocabulary.
+    known = {token.content for token in backend.get_added_tokens_decoder().values()}
+    declared = sorted((settings.get("added_tokens_decoder") or {}).items(), key=lambda item: int(item[0]))
+    flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
+    for _, token in declared:
+        if token["content"] not in known:
+            options = {flag: token[flag] for flag in flags if flag in token}
+            backend.add_tokens([tokenizers.AddedToken(token["content"], **options)])
+            known.add(token["content"])
+    named = _named_tokens(settings)
+    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
+    listed = map(_content, extra.values() if isinstance(extra, dict) else extra)
+    if new := [content for content in (*named.values(), *listed) if content not in known]:
+        backend.add_special_tokens(new)
+
+    if settings.get("add_bos_token") is not None or settings.get("add_eos_token") is not None:
+        ends = [name for name in ("bos_token", "eos_token") if settings.get(f"add_{name}") and name in named]
+        backend.post_processor = tokenizers.processors.TemplateProcessing(
+            single=[part for part in ("bos_token", "$A", "eos_token") if part == "$A" or part in ends],
+            special_tokens=[
+                {"id": name, "ids": [backend.token_to_id(named[name])], "tokens": [named[name]]} for name in ends
+            ],
+        )
+    return backend
+
+
+def _content(token: str | Mapping[str, Any]) -> str:
+    return token if isinstance(token, str) else token["content"]
+
+
+def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
+    """`bos_token`, `eos_token` and their like, which templates can use."""
+    return {
+        name: _content(token)
+        for name, token in settings.items()
+        if name.endswith("_token") and token and isinstance(token, str | dict)
+    }
+
+
+def _templates(setting: Any) -> dict[str, str]:
+    if isinstance(setting, list):
+        return {entry["name"]: entry["template"] for entry in setting}
+    return {"default": setting} if setting and isinstance(setting, str) else dict(setting or {})
+
+
+def _checked_text(text: str) -> str:
+    if not isinstance(text, str):
+        raise ValueError(f"text must be a string, not {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"the text holds a lone surrogate, {text[error.start]!a}; pass valid Unicode") from None
+    return text
+
+
+def _read_text(file: Path) -> str:
+    try:
+        return file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{file} is cut or is not UTF-8; get a fresh copy") from error
+
+
+def _read_json(file: Path) -> dict[str, Any]:
+    """The object in a file that may be absent."""
+    try:
+        content = json.loads(_read_text(file)) if file.is_file() else {}
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ValueError(f"{file} is cut or malformed ({error}); get a fresh copy") from error
+    if not isinstance(content, dict):
+        raise ValueError(f"{file} does not hold a JSON object; get a fresh copy")
+    return content
