@@ -1,0 +1,1 @@
+"""Pallas kernels for GPU and TPU. This package imports jax alone."""
