@@ -31,6 +31,9 @@ class Markers:
     def escape(self, text: str) -> str:
         return self._pattern.sub(lambda marker: marker[0][0] + self._secret + self.escape(marker[0][1:]), text)
 
+    def unescape(self, text: str) -> str:
+        return text.replace(self._secret, "")
+
     def has_escapes(self, prompt: str) -> bool:
         return self._secret in prompt
 

@@ -46,8 +46,8 @@ class TextStream:
                 return ""
         if self._at_start and piece:
             self._at_start = False
-            if not self._tokenizer.decode([token], skip_special_tokens=False).startswith(_spaces(piece)):
-                piece = piece[1:]
+            alone = self._tokenizer.decode([token], skip_special_tokens=False)
+            piece = piece if "\ufffd" in alone else alone.encode()
         return self._release(self._utf8.decode(piece))
 
     def flush(self) -> str:
@@ -66,8 +66,3 @@ class TextStream:
         end = len(text) - hidden
         self._held = "" if self.stopped else text[end:]
         return text[:end]
-
-
-def _spaces(piece: bytes) -> str:
-    """The spaces that a piece starts with."""
-    return " " * (len(piece) - len(piece.lstrip(b" ")))

@@ -11,10 +11,12 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 Messages = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]]
@@ -124,6 +126,20 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().call_binop(context, operator, left, right)
 
 
+class _Namespace(Namespace):
+    """Python itself looks up attributes such as `__html__`, past the sandbox, so a template must not set them."""
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+        for name, value in dict(*args, **kwargs).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            raise SecurityError(f"the attribute {name!r} is unsafe")
+        super().__setitem__(name, value)
+
+
 class _GenerationTag(Extension):
     """`{% generation %}` marks the assistant's text for training, and changes nothing in a prompt."""
 
@@ -152,6 +168,8 @@ def _compile(template: str) -> jinja2.Template:
     functions = {
         "raise_exception": _raise_exception,
         "strftime_now": lambda pattern: datetime.now().strftime(pattern),
+        "namespace": lambda *args, **kwargs: _Namespace(*args, **kwargs),  # Functions, to keep classes out of reach.
+        "dict": lambda *args, **kwargs: dict(*args, **kwargs),
         "_identity": lambda items: items,
     }
     tree = sandbox.parse(template)

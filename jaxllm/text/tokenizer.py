@@ -151,7 +151,10 @@ class Tokenizer:
         fixed = {**self._named, "add_generation_prompt": add_generation_prompt}
         if not tokenize:
             return render(template, fixed, given)
-        prompt = _checked_text(render(template, fixed, given, escape=self._markers.escape))
+        try:
+            prompt = _checked_text(render(template, fixed, given, escape=self._markers.escape))
+        except ValueError as error:  # A template's message may quote the input.
+            raise ValueError(self._markers.unescape(str(error))) from None
         if self._markers.has_escapes(prompt):
             return self._markers.encode(prompt)
         return self.encode(prompt, add_special_tokens=False)
