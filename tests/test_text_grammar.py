@@ -108,6 +108,8 @@ def nested(depth):
         {"type": "integer", "minimum": 2, "maximum": 1},
         {"$ref": "#/$defs/missing"},
         {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}},
+        {"$ref": "#"},
+        {"oneOf": [{"type": "integer"}, {"type": "number"}]},
         {"const": {1, 2}},
         nested(300),
     ],

@@ -141,6 +141,13 @@ def test_special_tokens_map_counts_only_in_the_old_layout(folder):
     assert Tokenizer.from_folder(folder).eos_id == 2
 
 
+def test_the_config_names_the_tokens_that_the_settings_leave_out(folder):
+    (folder / "config.json").write_text('{"bos_token_id": 3, "eos_token_id": 4}')
+    (folder / "tokenizer_config.json").write_text('{"bos_token": null}')
+    tokenizer = Tokenizer.from_folder(folder)
+    assert (tokenizer.bos_id, tokenizer.eos_id) == (None, 4)
+
+
 @pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json"])
 def test_byte_order_marks_are_fine_and_cut_files_are_named(folder, name):
     content = (folder / name).read_bytes()

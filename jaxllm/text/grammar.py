@@ -1,6 +1,7 @@
 """Which tokens keep a reply on the way to JSON that a schema accepts. llguidance does the parsing."""
 
 import json
+import re
 import threading
 from collections.abc import Sequence
 from types import ModuleType
@@ -31,6 +32,7 @@ class Grammar:
         self._text = _bits(slice(min(tokenizer.size, vocab)), vocab) & ~self._end
         limits = llguidance.LLParserLimits(verbose_errors=False)
         self._matcher = llguidance.LLMatcher(_vocabulary(tokenizer), _lark(schema), log_level=0, limits=limits)
+        self._matcher.compute_bitmask()  # Some schemas that nothing satisfies fail only here.
         self._check("the JSON schema is invalid or not supported")
 
     def fill(self, mask_row: UInt32[np.ndarray, " words"]) -> None:
@@ -51,7 +53,8 @@ class Grammar:
 
     def _check(self, problem: str) -> None:
         if self._matcher.is_error():
-            reason = self._matcher.get_error().strip().partition("\n")[0]
+            reason = self._matcher.get_error().strip().partition("\n")[0].rpartition("compile JSON schema: ")[2]
+            reason = re.sub("Enable 'coerce_one_of'.*", "Use anyOf", reason)  # Not an option that users have.
             raise ValueError(f"{problem}: {reason}")
 
 

@@ -70,9 +70,14 @@ class Tokenizer:
 
         definition = _read_text(folder / "tokenizer.json")
         try:
-            return cls(definition, settings)
+            tokenizer = cls(definition, settings)
         except ValueError as error:
             raise ValueError(f"{folder}: {error}") from error
+        # GPT-2 names its BOS and end token only by id, in the model's config.
+        config = _read_json(folder / "config.json")
+        ids = {name: config.get(f"{name}_id") for name in ("bos_token", "eos_token") if name not in settings}
+        names = {name: tokenizer.decode([i], False) for name, i in ids.items() if i in list(tokenizer.special_ids)}
+        return cls(definition, settings | names) if names else tokenizer
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the files that `from_folder` and transformers open."""
