@@ -6,6 +6,7 @@ from typing import Literal
 from jax.sharding import Mesh
 
 Implementation = Literal["xla", "numba", "pallas"]
+CacheType = Literal["float32", "bfloat16", "float16", "int8"]
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Backend:
     attend: Choice = Choice()
     sample: Choice = Choice()
     mesh: Mesh | None = None
+    kv_cache: CacheType | None = None  # The model's float type by default.
 
     def __str__(self) -> str:
         choices = {"linear": self.linear, "attend": self.attend, "sample": self.sample}

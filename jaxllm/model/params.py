@@ -12,21 +12,19 @@ from jaxtyping import Array, Float
 
 from jaxllm.backend import Backend
 from jaxllm.config import Activation, Config
-from jaxllm.weights.nodes import Linear, Norm
+from jaxllm.weights.nodes import Heads, Linear, Norm
 from jaxllm.weights.quantized import Matrix
 
 
 class Layer(struct.PyTreeNode):
     attention_norm: Norm
     qkv: Linear
+    heads: Heads
     attention_out: Linear
     ffn_norm: Norm
     ffn_in: Linear
     ffn_out: Linear
     router: Linear | None = None
-    q_norm: Norm | None = None
-    k_norm: Norm | None = None
-    query_scale: Float[Array, " head_dim"] | None = None
     attention_out_norm: Norm | None = None
     ffn_out_norm: Norm | None = None
 
@@ -88,14 +86,22 @@ def layout(config: Config) -> Params:
         return Layer(
             attention_norm=norm(at + "attention_norm"),
             qkv=linear(q, k, v, biased="qkv" in config.biases),
+            heads=Heads(
+                q_norm=norm(at + "q_norm", "head_dim") if config.qk_norm else None,
+                k_norm=norm(at + "k_norm", "head_dim") if config.qk_norm else None,
+                query_scale=spec(at + "query_scale", "head_dim") if config.per_dim_query_scale else None,
+                dim=config.head_dim,
+                scale=config.query_scale or config.head_dim**-0.5,
+                rope=config.layer_rope(index),
+                window=config.window(index),
+                cap=config.score_cap,
+                dtype=config.dtype,
+            ),
             attention_out=linear(spec(at + "out", "width", "heads"), biased="attention_out" in config.biases),
             ffn_norm=norm(at + "ffn_norm"),
             ffn_in=linear(*ffn_in, biased="ffn" in config.biases, activation=config.activation),
             ffn_out=linear(spec(at + "down", *stack, "width", hidden), biased="ffn" in config.biases),
             router=linear(spec(at + "router", "experts", "width")) if sparse else None,
-            q_norm=norm(at + "q_norm", "head_dim") if config.qk_norm else None,
-            k_norm=norm(at + "k_norm", "head_dim") if config.qk_norm else None,
-            query_scale=spec(at + "query_scale", "head_dim") if config.per_dim_query_scale else None,
             attention_out_norm=norm(at + "attention_out_norm") if config.sandwich_norms else None,
             ffn_out_norm=norm(at + "ffn_out_norm") if config.sandwich_norms else None,
         )

@@ -1,10 +1,12 @@
 """The nodes of the parameter tree: weights that an op takes together."""
 
+import jax
 from flax import struct
 from jaxtyping import Array, Float
 
-from jaxllm.config import Activation, FloatType, NormKind
+from jaxllm.config import Activation, FloatType, NormKind, Rope
 from jaxllm.weights.quantized import Matrix
+from jaxllm.weights.tiled import Tiled
 
 
 class Norm(struct.PyTreeNode):
@@ -19,9 +21,33 @@ class Linear(struct.PyTreeNode):
     """Matrices `[*experts, outputs, inputs]` that read the same input.
 
     An activation applies to the first one's result, which then gates the second one's, if there is a second.
+    Packing joins neighbouring matrices into one; `joined` then has the outputs that went into each.
     """
 
-    matrices: tuple[Matrix, ...]
+    matrices: tuple[Matrix | Tiled, ...]
     biases: tuple[Float[Array, " outputs"], ...] | None = None
     activation: Activation | None = struct.field(pytree_node=False, default=None)
     dtype: FloatType = struct.field(pytree_node=False, default="float32")  # The precision of the products.
+    joined: tuple[tuple[int, ...], ...] | None = struct.field(pytree_node=False, default=None)
+
+    @property
+    def outputs(self) -> tuple[tuple[int, ...], ...]:
+        return self.joined or tuple((matrix.shape[-2],) for matrix in self.matrices)
+
+
+class Heads(struct.PyTreeNode):
+    """What one layer's attention does to its heads."""
+
+    q_norm: Norm | None
+    k_norm: Norm | None
+    query_scale: Float[Array, " dim"] | None
+    dim: int = struct.field(pytree_node=False)
+    scale: float = struct.field(pytree_node=False)
+    rope: Rope | None = struct.field(pytree_node=False, default=None)
+    window: int | None = struct.field(pytree_node=False, default=None)
+    cap: float | None = struct.field(pytree_node=False, default=None)
+    dtype: FloatType = struct.field(pytree_node=False, default="float32")
+
+    def query_gains(self) -> Float[Array, " dim"]:
+        assert self.query_scale is not None
+        return jax.nn.softplus(self.query_scale)

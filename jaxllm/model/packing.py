@@ -1,0 +1,84 @@
+"""The two forms of the weights: plain arrays, and the back end's own layout, which nothing ever saves."""
+
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxllm.backend import Backend
+from jaxllm.model.params import Params
+from jaxllm.ops.cpu.pages import HugePages
+from jaxllm.weights.nodes import Linear
+from jaxllm.weights.tiled import LANES, Tiled
+
+
+def pack(params: Params) -> Params:
+    """Derive the layout that the back end is fastest with. The pure functions take either form."""
+    pages = HugePages()
+    return map_linears(lambda weights: pack_linear(weights, params.backend, pages), params)
+
+
+def unpack(params: Params) -> Params:
+    return map_linears(_unpack_linear, params)
+
+
+def map_linears(function: Any, params: Params) -> Params:
+    return jax.tree.map(lambda node: function(node) if is_linear(node) else node, params, is_leaf=is_linear)
+
+
+def is_linear(node: Any) -> bool:
+    return isinstance(node, Linear)
+
+
+def joins_matrices(backend: Backend) -> bool:
+    """Joining saves calls, but it would mix up a mesh's shards, and XLA on a CPU gains nothing from it."""
+    return backend.linear.name == "numba" or (backend.mesh is None and jax.default_backend() != "cpu")
+
+
+def pack_linear(weights: Linear, backend: Backend, pages: HugePages) -> Linear:
+    if weights.joined or not joins_matrices(backend):
+        return weights
+    runs = [list(run) for _, run in itertools.groupby(weights.matrices, _form)]
+
+    def join(run: list[Any]) -> Any:
+        if backend.linear.name == "numba":
+            return Tiled.create(run, gated=bool(weights.activation) and len(run) == 2, allocate=pages.zeros)
+        return run[0] if len(run) == 1 else jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=-2), *run)
+
+    biases = iter(weights.biases or ())
+    packed = weights.replace(
+        matrices=tuple(map(join, runs)),
+        biases=weights.biases and tuple(np.concatenate([next(biases) for _ in run]) for run in runs),
+        joined=tuple(tuple(matrix.shape[-2] for matrix in run) for run in runs),
+    )
+    return jax.device_put(packed, may_alias=True)
+
+
+def _form(matrix: Any) -> Any:
+    parts, structure = jax.tree.flatten(matrix)
+    return structure, [(part.dtype, part.shape[-1]) for part in parts]
+
+
+@jax.jit
+def _split(weights: Linear) -> Linear:
+    matrices, biases = [], []
+    for index, (matrix, outputs) in enumerate(zip(weights.matrices, weights.outputs, strict=True)):
+        for member, size in enumerate(outputs):
+            rows, first = jnp.arange(size), sum(outputs[:member])
+            if not isinstance(matrix, Tiled):
+                matrices.append(matrix[..., first : first + size, :])
+            elif weights.activation and len(outputs) == 2:
+                matrices.append(matrix[rows + (rows // LANES + member) * LANES])
+            else:
+                matrices.append(matrix[first + rows])
+            if weights.biases:
+                biases.append(weights.biases[index][first : first + size])
+    return weights.replace(matrices=tuple(matrices), biases=tuple(biases) or None, joined=None)
+
+
+def _unpack_linear(weights: Linear) -> Linear:
+    if len(weights.matrices) == 1 == len(weights.outputs[0]) and not isinstance(weights.matrices[0], Tiled):
+        return weights.replace(joined=None)
+    return _split(weights) if weights.joined else weights

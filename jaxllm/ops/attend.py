@@ -1,0 +1,32 @@
+"""`attend`: query and key norms, RoPE, the cache's write and attention."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxllm.backend import Backend
+from jaxllm.cache.kv import LayerCache
+from jaxllm.cache.span import Span
+from jaxllm.layers import across, attention, normalize, rope
+from jaxllm.ops.cpu import attend as cpu
+from jaxllm.weights.nodes import Heads
+
+
+def attend(
+    qkv: list[Float[Array, "batch time _"]], heads: Heads, span: Span, cache: LayerCache | None, backend: Backend
+) -> tuple[Float[Array, "batch time heads*dim"], LayerCache | None]:
+    """Attend over the cache, or over these tokens alone if there is none. Padding gives undefined results."""
+    if backend.attend.name == "numba" and cache and cache[0].transposed:
+        return cpu.attend(qkv, heads, span, cache)
+    q, k, v = (x.reshape(*x.shape[:2], -1, heads.dim) for x in qkv)
+    q, k = normalize(q, heads.q_norm), normalize(k, heads.k_norm)
+    if heads.rope:
+        q, k = (rope(x, span.positions, heads.rope, span.totals) for x in (q, k))
+    if heads.query_scale is not None:
+        q *= across(heads.query_gains(), q)
+    if cache:
+        cache = cache[0].write(k, span), cache[1].write(v, span)
+        k, v = (store.read(span) for store in cache)
+    else:
+        k, v = (jnp.where(span.live[..., None, None], x, 0).swapaxes(1, 2).astype(heads.dtype) for x in (k, v))
+    mixed = attention(q, k, v, span.mask(k.shape[2], heads.window), heads.scale, heads.cap)
+    return mixed.reshape(qkv[0].shape), cache

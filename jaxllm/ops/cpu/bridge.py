@@ -1,0 +1,2 @@
+def self_check():
+    raise RuntimeError("not built")

@@ -1,0 +1,75 @@
+"""`linear`: a norm, matrix products, biases, a gate and a residual."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxllm.layers import activate, add_bias, matmul, normalize
+from jaxllm.ops.cpu import linear as cpu
+from jaxllm.weights.nodes import Linear, Norm
+from jaxllm.weights.quantized import Matrix, dense
+from jaxllm.weights.tiled import Tiled
+
+
+def linear(
+    x: Float[Array, "*rows inputs"],
+    weights: Linear,
+    *,
+    norm: Norm | None = None,
+    residual: Float[Array, "*rows outputs"] | None = None,
+    live: Bool[Array, "*rows"] | None = None,
+    experts: Int[Array, "*rows"] | None = None,
+) -> Float[Array, "*rows outputs"]:
+    """`residual + gate(weights @ norm(x) + biases)`, where `experts` picks each row's matrix from a stack.
+
+    Rows that are not `live` may be skipped, and their results are then undefined.
+    """
+    matrix, *others = weights.matrices
+    if isinstance(matrix, Tiled) and not others:
+        bias = weights.biases and weights.biases[0]
+        gated = len(weights.outputs[0]) == 2
+        return cpu.linear(x, matrix, weights.dtype, norm, bias, live, experts, weights.activation, gated, residual)
+    results = projections(x, weights, norm=norm, live=live, experts=experts)
+    y = activate(weights.activation, *results) if weights.activation else results[0]
+    return y if residual is None else residual + y
+
+
+def projections(
+    x: Float[Array, "*rows inputs"],
+    weights: Linear,
+    *,
+    norm: Norm | None = None,
+    live: Bool[Array, "*rows"] | None = None,
+    experts: Int[Array, "*rows"] | None = None,
+) -> list[Float[Array, "*rows _"]]:
+    """Each matrix's own result, before any activation."""
+
+    def product(matrix: Matrix | Tiled, bias: Array | None) -> Array:
+        if isinstance(matrix, Tiled):
+            return cpu.linear(x, matrix, weights.dtype, norm, bias, live, experts)
+        if experts is not None:
+            return _by_expert(normalize(x, norm), matrix, experts, weights.dtype)
+        return add_bias(matmul(normalize(x, norm), dense(matrix, weights.dtype)), bias)
+
+    products = map(product, weights.matrices, weights.biases or [None] * len(weights.matrices))
+    joined = zip(products, weights.outputs, strict=True)
+    return [part for y, outputs in joined for part in jnp.split(y, np.cumsum(outputs[:-1], dtype=int), axis=-1)]
+
+
+def embed(weights: Linear, tokens: Int[Array, "*rows"]) -> Float[Array, "*rows width"]:
+    return dense(weights.matrices[0][tokens], jnp.float32)
+
+
+def _by_expert(x: Float[Array, "*rows inputs"], stack: Matrix, experts: Int[Array, "*rows"], dtype: str) -> Array:
+    """Sort the rows into blocks that share an expert, so that only chosen experts are read."""
+    count, chosen = stack.shape[0], experts.reshape(-1)
+    size = max(len(chosen) // count, 1)
+    blocks = min(len(chosen), len(chosen) // size + count)
+    ranks = jnp.cumsum(jax.nn.one_hot(chosen, count, dtype=jnp.int32), axis=0)
+    needed = -(-ranks[-1] // size)
+    places = (jnp.cumsum(needed) - needed)[chosen] * size + ranks[jnp.arange(len(chosen)), chosen] - 1
+    rows = jnp.zeros((blocks * size, x.shape[-1]), x.dtype).at[places].set(x.reshape(len(chosen), -1))
+    owners = jnp.zeros(blocks, jnp.int32).at[places // size].set(chosen)
+    y = jax.lax.map(lambda b: matmul(b[0], dense(stack[b[1]], dtype)), (rows.reshape(blocks, size, -1), owners))
+    return y.reshape(blocks * size, -1)[places].reshape(*experts.shape, -1)
