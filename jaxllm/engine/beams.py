@@ -1,0 +1,106 @@
+"""Beam search, with transformers' scores and its rule for when to stop."""
+
+import math
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+
+from jaxllm.decoding.beams import Candidates
+from jaxllm.engine import programs
+from jaxllm.engine.request import Request
+from jaxllm.engine.scheduler import LOOKAHEAD, Scheduler
+from jaxllm.engine.slots import MIN_CAPACITY, Slots, bucket
+
+
+@dataclass(frozen=True)
+class Beam:
+    score: float
+    steps: tuple[tuple[int, float], ...]  # Each new token and its log-probability.
+    parent: int
+
+
+class Search:
+    """One prompt's beams, in `width` neighbouring slots. Its requests get the best sequences, in order."""
+
+    def __init__(self, requests: list[Request], width: int, length_penalty: float) -> None:
+        self.requests, self.request = requests, requests[0]
+        self.width, self.length_penalty = width, length_penalty
+        self.open, self.ended = [Beam(0, (), 0)], []
+
+    def update(self, candidates: Candidates) -> None:
+        fields = candidates.tokens, candidates.scores, candidates.logprobs
+        rows = zip(self.open, *(field.tolist() for field in fields), strict=False)
+        ranked = [
+            (beam.score + score, parent, token, logprob)
+            for parent, (beam, *options) in enumerate(rows)
+            for token, score, logprob in zip(*options, strict=True)
+        ]
+        if any(math.isnan(logprob) for *_, logprob in ranked):
+            self.request.accept(0, math.nan, [])
+        ranked.sort(key=lambda candidate: -candidate[0])
+        parents, length, self.open = self.open, len(self.open[0].steps) + 1, []
+        for rank, (score, parent, token, logprob) in enumerate(ranked):
+            ends = token in self.request.eos_ids or length == self.request.budget
+            if score == -math.inf or not (rank < self.width if ends else len(self.open) < self.width):
+                continue
+            beam = Beam(
+                score / length**self.length_penalty if ends else score,
+                (*parents[parent].steps, (token, logprob)),
+                parent,
+            )
+            (self.ended if ends else self.open).append(beam)
+        self.ended = sorted(self.ended, key=lambda beam: -beam.score)[: self.width]
+        full = len(self.ended) == self.width
+        if self.open and full and self.open[0].score / length**self.length_penalty <= self.ended[-1].score:
+            self.open = []
+
+    def finish(self) -> None:
+        for index, request in enumerate(self.requests):
+            for token, logprob in self.ended[index].steps if index < len(self.ended) else ():
+                request.accept(token, logprob, [])
+            if not request.finished:
+                request.finish("length")
+
+
+def search(scheduler: Scheduler, searches: list[Search]) -> None:
+    """Run as many searches at a time as the scheduler has slots for."""
+    searches = [search for search in searches if not search.request.finished]
+    at_once = max(scheduler.max_batch // searches[0].width, 1) if searches else 1
+    for first in range(0, len(searches), at_once):
+        _search_together(scheduler, searches[first : first + at_once])
+
+
+def _search_together(scheduler: Scheduler, searches: list[Search]) -> None:
+    width, params = searches[0].width, scheduler.params
+    longest = max(len(search.request.prompt) for search in searches)
+
+    def capacity(steps: int) -> int:
+        return min(bucket(longest + steps, MIN_CAPACITY), scheduler.max_context)
+
+    budget = max(search.request.budget for search in searches)
+    slots = Slots(params, bucket(len(searches)) * width, capacity(min(budget, LOOKAHEAD)))
+    leaders = range(0, len(searches) * width, width)
+    for leader, search in zip(leaders, searches, strict=True):
+        slots.assign(leader, search.request, 0)
+        slots.requests |= dict.fromkeys(range(leader, leader + width), search.request)
+    while unfed := [leader for leader in leaders if slots.unfed(leader)]:
+        slots.feed(unfed)
+    cache = slots.cache.replace(lengths=slots.lengths()).reorder(np.arange(len(slots.held)))
+    state, count = slots.state, min(width + len(searches[0].request.eos_ids), params.config.vocab)
+    for step in range(budget):
+        rows = np.zeros((len(slots.held), 4), np.int32)
+        rows[:, 0] = range(len(rows))
+        for leader, search in zip(leaders, searches, strict=True):
+            for slot, beam in enumerate(search.open, leader):
+                rows[slot] = leader + beam.parent, beam.steps[-1][0] if step else search.request.prompt[-1], step, True
+        if not rows[:, 3].any():
+            break
+        cache = cache.grow(capacity(step), donate=True)
+        cache, state, found = programs.advance_beams(params, cache, state, slots.sampling(), rows.T, count=count)
+        found = jax.tree.map(np.asarray, found)
+        for leader, search in zip(leaders, searches, strict=True):
+            if search.open:
+                search.update(jax.tree.map(lambda field: field[leader : leader + width], found))  # noqa: B023
+    for search in searches:
+        search.finish()

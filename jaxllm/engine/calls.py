@@ -1,0 +1,110 @@
+"""`generate`, `stream` and `score`."""
+
+import math
+import sys
+from collections.abc import Generator
+from typing import Any
+
+from tqdm import tqdm
+
+from jaxllm.engine.beams import Search, search
+from jaxllm.engine.model import Model
+from jaxllm.engine.prompts import fitted, split_prompts, token_ids, tokenizer_of
+from jaxllm.engine.request import Request
+from jaxllm.engine.results import Piece, Score
+from jaxllm.engine.settings import prepare
+from jaxllm.sampling import Sampling
+
+
+def generate(model: Model, prompt: Any, **settings: Any) -> Any:
+    """Continue text, messages or token ids. Gives a `Generation`, or a flat list of them for several."""
+    job = prepare(model, prompt, **settings)
+    if job.num_beams > 1:
+        copies = job.num_return_sequences
+        groups = (job.requests[first : first + copies] for first in range(0, len(job.requests), copies))
+        search(model.scheduler, [Search(group, job.num_beams, job.length_penalty) for group in groups])
+    else:
+        _complete(model, job.requests)
+    results = [request.generation for request in job.requests]
+    return results[0] if job.single else results
+
+
+def stream(model: Model, prompt: Any, **settings: Any) -> Generator[Piece, None, None]:
+    """`generate`, a `Piece` at a time. Closing the stream frees its slot."""
+    job = prepare(model, prompt, **settings)
+    if job.num_beams > 1:
+        raise ValueError("beams cannot be streamed, since the best one is known only at the end; use generate")
+    return _pieces(model, job.requests)
+
+
+def score(model: Model, text_or_ids: Any, context: Any = None) -> Any:
+    """The log-probability of every token that has one before it. Gives a `Score`, or a list of them for several."""
+    texts, single = split_prompts(text_or_ids)
+    contexts, single_context = split_prompts(context)
+    if single_context or single:
+        texts, contexts = texts * len(contexts), contexts * len(texts)
+    if len(contexts) != len(texts):
+        raise ValueError(f"there are {len(contexts)} contexts for {len(texts)} texts; give one, or one for each")
+    greedy = Sampling.create(1, seed=0, eos_token_id=[])
+    joined = [_joined(model, context, text) for context, text in zip(contexts, texts, strict=True)]
+    requests = [Request(fitted(model, tokens), greedy, 0, scored_from=first) for tokens, first in joined]
+    _complete(model, requests)
+    results = []
+    for request in requests:
+        logprobs = [logprob for logprob, _ in request.scores]
+        if any(map(math.isnan, logprobs)):
+            request.accept(0, math.nan, [])
+        tokens = request.prompt[len(request.prompt) - len(logprobs) :]
+        results.append(Score(tokens, logprobs, [is_greedy for _, is_greedy in request.scores]))
+    return results[0] if single and single_context else results
+
+
+def _joined(model: Model, context: Any, text: Any) -> tuple[list[int], int]:
+    """All the tokens, and where those of `text` start."""
+    if context in (None, "", []) or text in ("", []):
+        return token_ids(model, text), 0
+    if isinstance(context, str) and isinstance(text, str):
+        return tokenizer_of(model).encode_continuation(context, text)
+    before = token_ids(model, context)
+    after = (
+        tokenizer_of(model).encode(text, add_special_tokens=False) if isinstance(text, str) else token_ids(model, text)
+    )
+    return before + after, len(before)
+
+
+def _complete(model: Model, requests: list[Request]) -> None:
+    watched = len(requests) > 1 and ("ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty()))
+    try:
+        model.scheduler.submit(requests)
+        for request in tqdm(requests, delay=2, leave=False, unit="prompt") if watched else requests:
+            model.scheduler.run_until(lambda: request.finished)  # noqa: B023
+            if request.error:
+                raise request.error
+    finally:
+        for request in requests:
+            request.cancel()
+
+
+def _pieces(model: Model, requests: list[Request]) -> Generator[Piece, None, None]:
+    given = dict.fromkeys(requests, 0)  # How many pieces of each unfinished request.
+
+    def ready() -> list[Request]:
+        return [request for request, count in given.items() if request.error or count < len(request.pieces)]
+
+    try:
+        for request in requests:
+            request.streamed = True
+        model.scheduler.submit(requests)
+        while given:
+            model.scheduler.run_until(lambda: bool(ready()))
+            for request in ready():
+                if request.error:
+                    raise request.error
+                for piece in request.pieces[given[request] :]:
+                    given[request] += 1
+                    if piece.finish_reason:
+                        del given[request]
+                    yield piece
+    finally:
+        for request in requests:
+            request.cancel()

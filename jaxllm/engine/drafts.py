@@ -1,0 +1,74 @@
+"""Guesses at the next tokens, for speculative decoding. A wrong guess costs time and never changes a token."""
+
+from jaxllm.engine.programs import MAX_BURST
+from jaxllm.engine.request import Request
+from jaxllm.engine.scheduler import Scheduler
+
+NGRAM = 3
+
+
+class Drafts:
+    """Lengthens drafts while they are accepted, and shortens them while they are not."""
+
+    def __init__(self) -> None:
+        self._length = 4
+        self._last: tuple[int, list[int]] = (0, [])
+
+    def propose(self, request: Request, room: int) -> list[int]:
+        start, draft = self._last
+        if draft:
+            pairs = zip(draft, request.tokens[start:], strict=False)
+            accepted = next((index for index, (a, b) in enumerate(pairs) if a != b), len(draft))
+            self._length = (
+                min(2 * self._length, MAX_BURST - 1) if accepted == len(draft) else (self._length + accepted + 1) // 2
+            )
+        length = min(self._length, room)
+        self._last = len(request.tokens), self._guess(request, length) if length > 0 else []
+        return self._last[1]
+
+    def _guess(self, request: Request, length: int) -> list[int]:
+        raise NotImplementedError
+
+
+class NgramDrafts(Drafts):
+    """What followed the last few tokens when they came before."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._ends: dict[tuple[int, ...], list[int]] = {}
+        self._indexed = NGRAM
+
+    def _guess(self, request: Request, length: int) -> list[int]:
+        tokens = request.tokens
+        for end in range(self._indexed, len(tokens)):
+            self._ends.setdefault(tuple(tokens[end - NGRAM : end]), []).append(end)
+        self._indexed = max(len(tokens), NGRAM)
+
+        def match(end: int) -> int:
+            reach = min(end, MAX_BURST)
+            return next((back for back in range(reach) if tokens[end - 1 - back] != tokens[-1 - back]), reach)
+
+        matched, end = max(
+            ((match(end), end) for end in self._ends.get(tuple(tokens[-NGRAM:]), [])[-8:]), default=(0, 0)
+        )
+        # A short match is often chance, so it earns only a short draft. One that reaches the end repeats itself.
+        return [tokens[end + index % (len(tokens) - end)] for index in range(min(length, 2 * (matched - NGRAM) + 1))]
+
+
+class ModelDrafts(Drafts):
+    """A smaller model's continuation. It draws with the same noise, so it agrees as often as it can."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        super().__init__()
+        self._scheduler = scheduler
+
+    def _guess(self, request: Request, length: int) -> list[int]:
+        known = len(request.tokens)
+        if known + length > self._scheduler.max_context:
+            return []
+        draft = Request(
+            request.prompt, request.sampling, known + length - len(request.prompt), tokens=list(request.tokens)
+        )
+        self._scheduler.submit([draft])
+        self._scheduler.run_until(lambda: draft.finished)
+        return draft.generation.tokens[known - len(request.prompt) :]

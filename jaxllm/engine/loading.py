@@ -1,0 +1,82 @@
+"""`load` and `save`."""
+
+import dataclasses
+import os
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxllm.cache.store import STORED
+from jaxllm.engine.model import Model
+from jaxllm.engine.placing import place
+from jaxllm.formats import Checkpoint, open_checkpoint
+from jaxllm.model.params import named
+from jaxllm.ops.choice import choose_backend
+
+FLOATS = ("float32", "bfloat16", "float16")
+
+
+def load(
+    source: str | os.PathLike[str] | Checkpoint,
+    revision: str | None = None,
+    *,
+    dtype: Any = None,
+    quantize: str | None = None,
+    kv_cache: Any = None,
+    mesh: Mesh | str | None = None,
+    backend: str = "auto",
+    max_batch: int | None = None,
+    max_context: int | None = None,
+    **unknown: Any,
+) -> Model:
+    """Open a hub name, a Hugging Face folder, a GGUF file, a ULM weight folder or a folder that `save` wrote."""
+    if unknown:
+        options = ", ".join(["revision", *(load.__kwdefaults__ or ())])
+        raise ValueError(f"load has no option {next(iter(unknown))!r}; it takes {options}")
+    dtype, kv_cache = _one_of("dtype", dtype, FLOATS), _one_of("kv_cache", kv_cache, tuple(STORED))
+    mode = _one_of("quantize", quantize, ("int8", "int4"))
+    for name, limit in ("max_batch", max_batch), ("max_context", max_context):
+        if limit is not None and (type(limit) is not int or limit < 1):
+            raise ValueError(f"{name} is {limit!r}, but must be a whole number from 1 up")
+    devices = _checked_mesh(mesh)
+    checkpoint = source if isinstance(source, Checkpoint) else open_checkpoint(source, revision, max_context)
+    config = dataclasses.replace(checkpoint.config, dtype=dtype or checkpoint.config.dtype)
+    chosen = dataclasses.replace(choose_backend(backend, config.vocab, devices), kv_cache=kv_cache)
+    return Model(
+        packed=place(config, chosen, checkpoint.read, mode),
+        tokenizer=checkpoint.tokenizer,
+        max_batch=max_batch or (16 if jax.default_backend() == "cpu" else 64),
+        max_context=min(max_context or config.context, config.context),
+        name=config.family if isinstance(source, Checkpoint) else os.fspath(source),
+        defaults=checkpoint.defaults,
+        hf_config=checkpoint.hf_config,
+    )
+
+
+def save(model: Model, folder: str | os.PathLike[str], format: str = "orbax") -> None:
+    """Write a folder that `load` opens on any mesh or back end. With `format="hf"`, transformers opens it too."""
+    from jaxllm.formats import write_checkpoint
+    from jaxllm.model.packing import unpack
+
+    read = named(unpack(model.packed)).__getitem__
+    write_checkpoint(Checkpoint(model.config, read, model.tokenizer, model.defaults, model.hf_config), folder, format)
+
+
+def _one_of(option: str, value: Any, names: tuple[str, ...]) -> Any:
+    name = jnp.dtype(value).name if isinstance(value, type | np.dtype) else value
+    if name is not None and name not in names:
+        raise ValueError(f"{option} is {value!r}, but must be one of {', '.join(names)}")
+    return name
+
+
+def _checked_mesh(mesh: Mesh | str | None) -> Mesh | None:
+    if mesh is None or (mesh == "auto" and jax.device_count() == 1):
+        return None
+    if mesh == "auto":
+        return Mesh(np.array(jax.devices()), ("model",))
+    if not isinstance(mesh, Mesh) or not set(mesh.axis_names) <= {"data", "model"}:
+        raise ValueError(f'mesh is {mesh!r}, but must be "auto" or a Mesh with the axes "data" and/or "model"')
+    return Mesh(mesh.devices, mesh.axis_names)  # With automatic axes, whatever the user's mesh has.

@@ -1,0 +1,59 @@
+"""A loaded model: its weights in the back end's form, its tokenizer and its scheduler."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import jax
+
+from jaxllm.backend import Backend
+from jaxllm.config import Config
+from jaxllm.engine.placing import place
+from jaxllm.engine.scheduler import Scheduler
+from jaxllm.model.packing import unpack
+from jaxllm.model.params import Params, named
+from jaxllm.text.tokenizer import Tokenizer
+
+
+@dataclass(eq=False, repr=False)
+class Model:
+    packed: Params  # What `pack(model.params)` gives, and what the engine runs.
+    tokenizer: Tokenizer | None
+    max_batch: int
+    max_context: int
+    name: str = "model"
+    defaults: dict[str, Any] = field(default_factory=dict)  # Settings, from generation_config.json.
+    hf_config: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        self.scheduler = Scheduler(self.packed, self.max_batch, self.max_context)
+        # Drafts are made in the middle of another scheduler's step, which may be this model's own.
+        self.draft_scheduler = Scheduler(self.packed, self.max_batch, self.max_context)
+
+    @property
+    def config(self) -> Config:
+        return self.packed.config
+
+    @property
+    def backend(self) -> Backend:
+        """Print it to see which back end each op got, and why."""
+        return self.packed.backend
+
+    @cached_property
+    def params(self) -> Params:
+        """The weights as plain arrays. Where the back end packs them, the first use makes a second copy."""
+        return unpack(self.packed)
+
+    def replace(self, *, params: Params) -> "Model":
+        """A model with other weights of the same shapes. It compiles nothing new and has no cached prefixes."""
+        tensors = named(unpack(params))
+        return dataclasses.replace(self, packed=place(self.config, self.backend, tensors.__getitem__))
+
+    def __repr__(self) -> str:
+        config, mesh = self.config, self.backend.mesh
+        where = f"mesh {dict(mesh.shape)}" if mesh else f"{jax.default_backend()}, {self.backend.linear.name}"
+        return (
+            f"Model({self.name!r}: {config.family}, {config.layers} layers of width {config.width}, {config.dtype}, "
+            f"{self.packed.nbytes / 1e6:,.1f} MB, context {self.max_context:,}, on {where})"
+        )

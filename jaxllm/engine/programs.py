@@ -1,0 +1,116 @@
+"""The engine's compiled programs. They donate the cache and the sampler's state, so a step copies neither."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from jaxllm.cache.kv import KVCache
+from jaxllm.decoding.beams import expand
+from jaxllm.decoding.loop import Rollout, run
+from jaxllm.decoding.speculation import verify
+from jaxllm.decoding.steps import Lengths, Tokens, extend, score_targets
+from jaxllm.model.params import Params
+from jaxllm.sampling import SamplerState, Sampling
+from jaxllm.sampling.reference import Allowed
+from jaxllm.sharding import constrain
+
+MAX_BURST = 16  # Tokens that one call can give a row.
+
+# Lets a step's kernels be launched as one CUDA graph, however few they are.
+GPU_OPTIONS = {"xla_gpu_graph_min_graph_size": 1}
+
+
+def _program(function: Callable[..., Any]) -> Any:
+    """`function(params, cache, state, ...)` gives the next cache and state, and a result for the host."""
+
+    @functools.wraps(function)
+    def placed(params: Params, *arguments: Any, **static: Any) -> Any:
+        cache, state, result = function(params, *arguments, **static)
+        # Shardings that drift would recompile the next call, and every host has to be able to read the result.
+        place = functools.partial(constrain, mesh=params.backend.mesh, config=params.config)
+        rest = place(cache.replace(layers=()))
+        return (
+            rest.replace(layers=place(cache.layers, axes=("batch", "kv_heads"))),
+            place(state, axes=("batch",)),
+            place(result),
+        )
+
+    static = tuple(function.__kwdefaults__ or ())
+    return jax.jit(placed, donate_argnums=(1, 2), static_argnames=static, compiler_options=GPU_OPTIONS)
+
+
+@_program
+def feed(
+    params: Params,
+    cache: KVCache,
+    state: None,
+    lengths: Lengths,
+    tokens: Tokens,
+    rows: Int[Array, "4 batch"],
+    targets: Tokens | None,
+) -> Any:
+    """Write chunks of prompts into their slots, and score the targets that are not negative."""
+    slots, counts, prefixes, totals = rows
+    x, _, cache = extend(
+        params, tokens, counts, cache.replace(lengths=lengths), slots, prefixes=prefixes, totals=totals
+    )
+    return cache, state, None if targets is None else score_targets(params, x, targets, targets >= 0)
+
+
+@_program
+def advance(
+    params: Params,
+    cache: KVCache,
+    state: SamplerState,
+    sampling: Sampling,
+    rows: Int[Array, "slots 3+time"],
+    allowed: Allowed | None,
+    *,
+    top: int = 0,
+) -> Any:
+    """A burst of steps, or the check of a draft. One array carries the rest, since each transfer costs time."""
+    lengths, counts, steps, tokens = rows[:, 0], rows[:, 1], rows[0, 2], rows[:, 3:]
+    cache, state = cache.replace(lengths=lengths), state.replace(done=counts == 0)
+    rollout = Rollout.empty(len(rows), MAX_BURST, top)
+    if tokens.shape[1] > 1:
+        return verify(params, cache, state, tokens, counts, sampling, rollout, allowed)
+    return run(params, cache, state, tokens[:, 0], sampling, rollout, 0, steps, allowed)
+
+
+@_program
+def advance_beams(
+    params: Params,
+    cache: KVCache,
+    state: SamplerState,
+    sampling: Sampling,
+    rows: Int[Array, "4 beams"],
+    *,
+    count: int = 1,
+) -> Any:
+    parents, token, drawn, live = rows
+    return expand(params, cache, state, sampling, parents, token, drawn > 0, live > 0, count)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+def start_row(
+    backend: Any, config: Any, state: SamplerState, sampling: Sampling, row: Int[Array, " 3+capacity"]
+) -> SamplerState:
+    slot, length, prompt_length, tokens = jnp.split(row, [1, 2, 3])
+    fresh = SamplerState.create(sampling, tokens[None], length, config.vocab, prompt_length)
+    return constrain(state.put(slot, fresh), backend.mesh, config, ("batch",))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def blank_state(backend: Any, config: Any, slots: int) -> SamplerState:
+    nothing = jnp.zeros((slots, 1), jnp.int32)
+    state = SamplerState.create(Sampling.create(slots, seed=0), nothing, nothing[:, 0], config.vocab)
+    return constrain(state, backend.mesh, config, ("batch",))
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def copy_slot(array: Array, source: int, target: int) -> Array:
+    return array.at[target].set(array[source])

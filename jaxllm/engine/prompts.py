@@ -1,0 +1,59 @@
+"""Reads the forms that a prompt comes in: text, messages, token ids, or a list of any of those."""
+
+import numbers
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+from jaxllm.decoding.steps import check_ids
+from jaxllm.engine.model import Model
+from jaxllm.text.tokenizer import Tokenizer
+
+
+def split_prompts(prompt: Any) -> tuple[list[Any], bool]:
+    """The prompts, and whether it was a single one."""
+    prompt = _plain(prompt)
+    if isinstance(prompt, list) and prompt and isinstance(_plain(prompt[0]), str | list):
+        return [_plain(one) for one in prompt], False
+    return [prompt], True
+
+
+def is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+def encode(model: Model, prompt: Any, tools: Any = None, template_variables: Any = None) -> list[int]:
+    if (tools or template_variables) and not is_chat(prompt):
+        raise ValueError("tools and chat_template_kwargs go to the chat template, so the prompt must be messages")
+    return fitted(model, token_ids(model, prompt, tools=tools, **template_variables or {}))
+
+
+def token_ids(model: Model, prompt: Any, /, **template_arguments: Any) -> list[int]:
+    if prompt in ("", []):
+        raise ValueError("the prompt is empty; give some text, messages or token ids")
+    if isinstance(prompt, str):
+        return tokenizer_of(model).encode(prompt)
+    if is_chat(prompt):
+        return tokenizer_of(model).apply_chat_template(prompt, **template_arguments)
+    if isinstance(prompt, list) and all(type(x) is int or isinstance(x, numbers.Integral) for x in prompt):
+        return [int(token) for token in prompt]
+    raise ValueError(f"a prompt must be text, a list of messages or a list of token ids; got {reprlib.repr(prompt)}")
+
+
+def fitted(model: Model, tokens: list[int]) -> list[int]:
+    if not tokens:
+        raise ValueError("the prompt is empty once tokenized; give some text")
+    if len(tokens) > model.max_context:
+        raise ValueError(f"the prompt has {len(tokens)} tokens, but the context holds {model.max_context}; shorten it")
+    check_ids(tokens, model.config.vocab)
+    return tokens
+
+
+def tokenizer_of(model: Model) -> Tokenizer:
+    if model.tokenizer is None:
+        raise ValueError("this model has no tokenizer; give it token ids, or put tokenizer.json in its folder")
+    return model.tokenizer
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else list(value) if isinstance(value, tuple) else value

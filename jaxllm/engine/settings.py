@@ -1,0 +1,150 @@
+"""Turns prompts and settings into requests. Every mistake is found here, before anything runs."""
+
+import difflib
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from jaxllm.engine.drafts import Drafts, ModelDrafts, NgramDrafts
+from jaxllm.engine.model import Model
+from jaxllm.engine.prompts import encode, is_chat, split_prompts
+from jaxllm.engine.request import Request
+from jaxllm.engine.slots import MAX_TOP_LOGPROBS
+from jaxllm.sampling import Sampling
+from jaxllm.sampling.limits import SETTINGS, Limits, listed, per_row
+from jaxllm.sampling.seeds import seed_words
+from jaxllm.text.grammar import Grammar
+from jaxllm.text.stream import TextStream
+from jaxllm.text.tools import MARKERS, ToolCallStream
+
+PER_ROW = (*SETTINGS, "logit_bias")
+RANDOM = ("temperature", "top_k", "top_p", "min_p")
+DEFAULTS = {"max_new_tokens": 512, "num_beams": 1, "length_penalty": 1.0, "num_return_sequences": 1}
+DEFAULTS |= {"logprobs": False, "top_logprobs": 0}
+NAMES = (*PER_ROW, *DEFAULTS, "seed", "stop", "eos_token_id", "draft", "schema", "tools", "chat_template_kwargs")
+BUDGET = Limits(np.int32, 0, math.inf, "an integer from 0 up")
+LIMITS = {
+    "num_beams": Limits(np.int32, 1, 256, "an integer in [1, 256]"),
+    "num_return_sequences": Limits(np.int32, 1, 4096, "an integer in [1, 4096]"),
+    "length_penalty": Limits(np.float32, -20, 20, "a number in [-20, 20]"),
+    "logprobs": Limits(np.bool_, 0, 1, "True or False"),
+    "top_logprobs": Limits(np.int32, 0, MAX_TOP_LOGPROBS, f"an integer in [0, {MAX_TOP_LOGPROBS}]"),
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    requests: list[Request]  # A prompt's sequences are neighbours.
+    single: bool  # Whether one result is expected, and not a list.
+    num_beams: int
+    length_penalty: float
+    num_return_sequences: int
+
+
+def prepare(model: Model, prompt: Any, **given: Any) -> Job:
+    settings = _checked(model, given)
+    prompts, single = split_prompts(prompt)
+    copies, count = settings["num_return_sequences"], len(prompts) * settings["num_return_sequences"]
+
+    def repeated(values: Sequence[Any]) -> list[Any]:
+        return [value for value in values for _ in range(copies)]
+
+    def column(name: str) -> list[Any]:
+        return repeated(per_row(name, settings.get(name), len(prompts)))
+
+    encoded = [encode(model, one, settings.get("tools"), settings.get("chat_template_kwargs")) for one in prompts]
+    budgets = [
+        BUDGET.check("max_new_tokens", budget, row // copies) for row, budget in enumerate(column("max_new_tokens"))
+    ]
+    requests = []
+    if prompts:
+        eos = settings.get("eos_token_id", model.config.eos_ids)
+        columns = {name: column(name) for name in PER_ROW}
+        sampling = Sampling.create(count, vocab=model.config.vocab, eos_token_id=eos, seed=0, **columns)
+        sampling = sampling.replace(seed=_seeds(settings.get("seed"), len(prompts), copies))
+        _check_combination(settings, given, greedy=not sampling.temperature.any())
+        rows = zip(repeated(encoded), repeated(prompts), budgets, strict=True)
+        for index, (tokens, source, budget) in enumerate(rows):
+            row = jax.tree.map(lambda values: values[index : index + 1], sampling)  # noqa: B023
+            request = Request(tokens, row, min(budget, model.max_context - len(tokens)), index)
+            requests.append(_equipped(request, model, settings, is_chat(source)))
+    return Job(requests, single and copies == 1, settings["num_beams"], settings["length_penalty"], copies)
+
+
+def _checked(model: Model, given: dict[str, Any]) -> dict[str, Any]:
+    for name in given.keys() - set(NAMES):
+        close = difflib.get_close_matches(name, NAMES, n=1)
+        cure = f"did you mean {close[0]}?" if close else f"the settings are {', '.join(NAMES)}"
+        raise ValueError(f"there is no setting {name!r}; {cure}")
+    settings = DEFAULTS | model.defaults | {name: value for name, value in given.items() if value is not None}
+    for name, limits in LIMITS.items():
+        limits.check(name, settings[name])
+    if settings["num_beams"] > 1:  # The checkpoint's defaults are for sampling.
+        settings |= {name: given.get(name) for name in RANDOM}
+    if model.tokenizer is None and (needs_text := [n for n in ("stop", "schema", "tools") if settings.get(n)]):
+        raise ValueError(f"{needs_text[0]} needs a tokenizer, and this model has none")
+    if not isinstance(settings.get("chat_template_kwargs", {}), Mapping):
+        raise ValueError("chat_template_kwargs must be a dict of the template's variables")
+    return settings
+
+
+def _check_combination(settings: dict[str, Any], given: dict[str, Any], greedy: bool) -> None:
+    beams, copies = settings["num_beams"], settings["num_return_sequences"]
+    if beams > 1:
+        clashes = [name for name in ("stop", "draft", "top_logprobs") if settings.get(name)]
+        clashes += ["schema"] * ("schema" in settings) + ["a temperature or a cut"] * (not greedy)
+        if clashes:
+            raise ValueError(f"num_beams does not work with {clashes[0]}; leave one of them out")
+        if copies > beams:
+            raise ValueError(f"num_return_sequences is {copies}, but {beams} beams give at most {beams}")
+    elif copies > 1 and greedy:
+        raise ValueError("greedy decoding gives one sequence; num_return_sequences needs a temperature or num_beams")
+    elif given.get("length_penalty") not in (None, 1):
+        raise ValueError("length_penalty only ranks beams; set num_beams too")
+    if "schema" in settings and (clashes := [n for n in ("draft", "stop", "tools") if settings.get(n)]):
+        raise ValueError(f"schema does not work with {clashes[0]}; leave one of them out")
+    if "schema" in settings and any(listed(settings.get("min_new_tokens"))):
+        raise ValueError("schema does not work with min_new_tokens; leave one of them out")
+
+
+def _seeds(seed: Any, prompts: int, copies: int) -> np.ndarray:
+    seeds = listed(seed)
+    if len(seeds) == 1:
+        words = seed_words(seed, prompts * copies)
+    else:
+        words = np.concatenate([seed_words(one, copies) for one in per_row("seed", seed, prompts)])
+    if None in seeds and jax.process_count() > 1:
+        words = multihost_utils.broadcast_one_to_all(words)
+    return np.asarray(words)
+
+
+def _equipped(request: Request, model: Model, settings: dict[str, Any], chat: bool) -> Request:
+    request.wants_logprobs = bool(settings["logprobs"] or settings["top_logprobs"])
+    request.top_logprobs, request.drafter = settings["top_logprobs"], _drafter(model, settings.get("draft"))
+    if model.tokenizer:
+        tools = settings.get("tools")
+        context = [] if chat else request.prompt
+        request.text = TextStream(model.tokenizer, context, settings.get("stop", ()), MARKERS if tools else ())
+        request.calls = ToolCallStream(tools) if tools else None
+        if "schema" in settings:
+            request.grammar = Grammar(model.tokenizer, settings["schema"], model.config.vocab, sorted(request.eos_ids))
+    if request.budget == 0:
+        request.finish("length")
+    return request
+
+
+def _drafter(model: Model, draft: Any) -> Drafts | None:
+    if draft is None or draft == "ngram":
+        return draft and NgramDrafts()
+    if not isinstance(draft, Model):
+        raise ValueError(f'draft is {draft!r}, but must be "ngram" or a Model')
+    if draft.config.vocab != model.config.vocab:
+        raise ValueError(
+            f"the draft model has {draft.config.vocab} tokens and this one {model.config.vocab}; they must share a vocabulary"
+        )
+    return ModelDrafts(draft.draft_scheduler)
