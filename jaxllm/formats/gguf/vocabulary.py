@@ -1,0 +1,158 @@
+"""A GGUF file's vocabulary, rebuilt as the `tokenizer.json` that it came from."""
+
+import json
+from typing import Any
+
+from gguf import TokenType
+
+from jaxllm.formats.gguf.header import Header
+from jaxllm.text.tokenizer import Tokenizer
+
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_WORD = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+"
+_CASED_WORD = f"{_LEAD}(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*)"
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+
+def _pattern(word: str, digits: int, after_symbols: str = r"\r\n") -> str:
+    return rf"{word}|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[{after_symbols}]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+
+
+# The patterns that cut a text, in turn, before byte pairs are merged.
+PRE_TOKENIZERS = {
+    **dict.fromkeys(("gpt-2", "phi-2", "olmo", "mpt"), (_GPT2,)),
+    **dict.fromkeys(("smollm", "starcoder", "refact", "codeshell", "command-r"), (r"\p{N}", _GPT2)),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "dbrx", "smaug-bpe"), (_pattern(_WORD, 3),)),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen", "stablelm2"), (_pattern(_WORD, 1),)),
+    **dict.fromkeys(("tekken", "pixtral"), (_pattern(_CASED_WORD, 1, r"\r\n/"),)),
+    "gpt-4o": (_pattern(f"{_CASED_WORD}{_CONTRACTION}?", 3, r"\r\n/"),),
+    "deepseek-coder": (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}"),
+}
+# These take a word that is a token as it is, without merging. They also start with BOS unless the file says not to.
+WHOLE_WORDS = ("llama-bpe", "llama3", "llama-v3", "tekken", "pixtral")
+COMPOSED = ("qwen2", "deepseek-r1-qwen")  # Trained on text in NFC.
+UNNAMED = {"gpt2": "gpt-2", "qwen2": "qwen2"}  # Old files name no pre-tokenizer, but these families have only one.
+
+# A file records one end token where a model may have several, so the others are known by their text.
+END_TOKENS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"}
+END_TOKENS |= {"<end_of_turn>", "<eos>", "<EOT>", "<｜end▁of▁sentence｜>"}
+CONTROL_TOKENS = END_TOKENS | {"<start_of_turn>", "<|im_start|>"}  # Old files mark some of these as plain text.
+ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+
+
+def read_tokenizer(header: Header) -> Tokenizer | None:
+    model = header.get("tokenizer.ggml.model", str, "none")
+    if model in ("none", "no_vocab"):
+        return None
+    if model not in ("gpt2", "llama"):
+        raise ValueError(f"its tokenizer, {model!r:.40}, is not supported; load the model's safetensors instead")
+    tokens, types = _tokens(header)
+    vocab = {token: index for index, token in enumerate(tokens)}
+    if len(vocab) < len(tokens):
+        raise ValueError("its vocabulary has one token twice; convert the model again")
+
+    ids = ({"unknown": 0, "bos": 1, "eos": 2} if model == "llama" else {}) | _named_ids(header, *ROLES)
+    settings: dict[str, Any] = {ROLES[role]: tokens[index] for role, index in ids.items() if 0 <= index < len(tokens)}
+    if model == "llama":
+        definition, add_bos = _sentencepiece(header, vocab, types, settings.get("unk_token")), True
+    else:
+        definition = _byte_level(header, vocab)
+        add_bos = definition["model"]["ignore_merges"]
+    settings["add_bos_token"] = header.get("tokenizer.ggml.add_bos_token", bool, add_bos)
+    settings["add_eos_token"] = header.get("tokenizer.ggml.add_eos_token", bool, False)
+    settings["chat_template"] = _templates(header)
+    definition["added_tokens"] = _added_tokens(header, tokens, types)
+    return Tokenizer(json.dumps(definition), settings)
+
+
+def end_ids(header: Header) -> list[int]:
+    ids = list(_named_ids(header, "eos", "eot", "eom").values())
+    if "tokenizer.ggml.tokens" in header.metadata:
+        ids += [index for index, token in enumerate(header.items("tokenizer.ggml.tokens", str)) if token in END_TOKENS]
+    return list(dict.fromkeys(ids))
+
+
+def _named_ids(header: Header, *roles: str) -> dict[str, int]:
+    """Some converters write -1, as any integer type, for a token that the model lacks."""
+    ids = {role: header.get(f"tokenizer.ggml.{role}_token_id", int, -1) for role in roles}
+    return {role: index for role, index in ids.items() if 0 <= index < 2**32 - 1}
+
+
+def _tokens(header: Header) -> tuple[list[str], list[int]]:
+    """Without the fillers that stand for the head's spare rows."""
+    tokens = [token or f"[EMPTY{i}]" for i, token in enumerate(header.items("tokenizer.ggml.tokens", str))]
+    types = _per_token(header, "token_type", int, len(tokens), TokenType.NORMAL)
+    while tokens and tokens[-1] == f"[PAD{len(tokens) - 1}]":
+        tokens.pop()
+    return tokens, types[: len(tokens)]
+
+
+def _per_token(header: Header, name: str, kind: type, count: int, default: Any) -> list[Any]:
+    values = header.items(f"tokenizer.ggml.{name}", kind, [default] * count)
+    if len(values) < count:
+        raise ValueError(f"tokenizer.ggml.{name} has {len(values)} entries for {count} tokens; get a fresh copy")
+    return values
+
+
+def _added_tokens(header: Header, tokens: list[str], types: list[int]) -> list[dict[str, Any]]:
+    # Phi-3's markers swallow the white space after them. GGUF has no field for that.
+    phi3 = "phi3" in header.get("general.name", str, "").lower().replace("-", "").replace(" ", "")
+    added, controls, whole = [], (TokenType.CONTROL, TokenType.UNKNOWN), TokenType.USER_DEFINED
+    for index, (token, kind) in enumerate(zip(tokens, types, strict=True)):
+        special = kind in controls or token in CONTROL_TOKENS
+        if special or kind == whole:
+            rstrip = phi3 and token not in ("<unk>", "<s>", "<|endoftext|>")
+            flags = dict(special=special, rstrip=rstrip, lstrip=False, single_word=False, normalized=False)
+            added.append({"id": index, "content": token, **flags})
+    return added
+
+
+def _templates(header: Header) -> str | list[dict[str, str]] | None:
+    key = "tokenizer.chat_template"
+    named = {name[len(key) + 1 :]: header.get(name, str) for name in header.metadata if name.startswith(f"{key}.")}
+    default = header.get(key, str, None)
+    if not named:
+        return default
+    return [{"name": name, "template": text} for name, text in ({"default": default} | named).items() if text]
+
+
+def _byte_level(header: Header, vocab: dict[str, int]) -> dict[str, Any]:
+    name = header.get("tokenizer.ggml.pre", str, UNNAMED.get(header.get("general.architecture", str)))
+    if name not in PRE_TOKENIZERS:
+        problem = f"its pre-tokenizer, {name!r:.40}, is not supported" if name else "it names no pre-tokenizer"
+        raise ValueError(f"{problem}; load the safetensors, or a file with one of {', '.join(PRE_TOKENIZERS)}")
+    splits = [dict(type="Split", pattern={"Regex": p}, behavior="Isolated", invert=False) for p in PRE_TOKENIZERS[name]]
+    to_bytes = dict(type="ByteLevel", add_prefix_space=False, trim_offsets=False, use_regex=False)
+    merges = header.items("tokenizer.ggml.merges", str)
+    return {
+        "normalizer": {"type": "NFC"} if name in COMPOSED else None,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, to_bytes]},
+        "model": dict(type="BPE", vocab=vocab, merges=merges, ignore_merges=name in WHOLE_WORDS),
+        "decoder": to_bytes,
+    }
+
+
+def _sentencepiece(header: Header, vocab: dict[str, int], types: list[int], unknown: str | None) -> dict[str, Any]:
+    """SentencePiece joins whichever neighbours make the best-scored piece, so every cut of a piece is a merge."""
+    scores = _per_token(header, "scores", float, len(vocab), 0.0)
+    normal = TokenType.NORMAL
+    cuts = [
+        (-scores[index], -cut, -len(piece), piece[:cut], piece[cut:])  # On a tie, a run grows from its left end.
+        for piece, index in vocab.items()
+        if types[index] == normal and len(piece) <= 512  # SentencePiece's own limit.
+        for cut in range(1, len(piece))
+        if piece[:cut] in vocab and piece[cut:] in vocab
+    ]
+    merges = [cut[3:] for cut in sorted(cuts)]
+    normalizers: list[Any] = [dict(type="Replace", pattern={"String": " "}, content="▁")]
+    decoders: list[Any] = [dict(type="Replace", pattern={"String": "▁"}, content=" ")]
+    decoders += [dict(type="ByteFallback"), dict(type="Fuse")]
+    if header.get("tokenizer.ggml.add_space_prefix", bool, True):
+        normalizers.insert(0, dict(type="Prepend", prepend="▁"))
+        decoders.append(dict(type="Strip", content=" ", start=1, stop=0))
+    return {
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "model": dict(type="BPE", vocab=vocab, merges=merges, unk_token=unknown, fuse_unk=True, byte_fallback=True),
+        "decoder": {"type": "Sequence", "decoders": decoders},
+    }
