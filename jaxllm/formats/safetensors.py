@@ -1,0 +1,73 @@
+"""Safetensors files, one tensor at a time."""
+
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+import jax.numpy as jnp
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from jaxllm.formats.fields import Fields, read_json
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+FLOATS = {"F32": np.dtype("float32"), "F16": np.dtype("float16"), "BF16": np.dtype(jnp.bfloat16)}
+
+
+@dataclass(frozen=True)
+class Stored:
+    path: Path
+    offset: int
+    shape: tuple[int, ...]
+    type: str
+
+    def map(self) -> np.ndarray:
+        """A mapping of this tensor alone, so that its pages leave memory when the array is dropped."""
+        return np.asarray(np.memmap(self.path, FLOATS[self.type], "r", self.offset, self.shape))
+
+
+def weight_files(folder: Path) -> list[str]:
+    """The names of a folder's safetensors files. As in transformers, a single file wins over an index."""
+    if (folder / SINGLE).is_file() or not (folder / INDEX).is_file():
+        return [SINGLE]
+    names = Fields(read_json(folder / INDEX)).section("weight_map").values()
+    for name in names:
+        # The name is what is checked, since the hub's cache holds its files behind symbolic links.
+        if not isinstance(name, str) or {"/", ".."} & set(PurePosixPath(name).parts) or {"\\", ":"} & set(name):
+            raise ValueError(f"{folder / INDEX} names the shard {name!r:.80}, which is not a file inside its folder.")
+    return sorted(set(names))
+
+
+def read_header(path: Path) -> dict[str, Stored]:
+    if not path.is_file():
+        raise FileNotFoundError(f"{str(path)!r} is missing. jaxllm reads safetensors weights and never a pickle.")
+    try:
+        with safe_open(path, "numpy"):  # Checks every size and offset, but does not tell them.
+            pass
+    except SafetensorError as error:
+        raise ValueError(f"{path} is cut short or damaged ({str(error)!r:.200}). Download it again.") from None
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
+    header.pop("__metadata__", None)
+    return {
+        name: Stored(path, 8 + length + entry["data_offsets"][0], tuple(entry["shape"]), entry["dtype"])
+        for name, entry in header.items()
+    }
+
+
+def write_file(path: Path, layout: dict[str, tuple[tuple[int, ...], np.dtype]], tensors: Iterable[np.ndarray]) -> None:
+    """Write `tensors` as they come, in `layout`'s order. The library's writer would need them all in memory."""
+    types, end = {dtype: name for name, dtype in FLOATS.items()}, 0
+    header: dict[str, dict] = {"__metadata__": {"format": "pt"}}
+    for name, (shape, dtype) in layout.items():
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        header[name] = {"dtype": types[dtype], "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for tensor, (_, dtype) in zip(tensors, layout.values(), strict=True):
+            file.write(np.ascontiguousarray(tensor, dtype).view(np.uint8).data)
