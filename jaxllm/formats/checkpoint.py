@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,21 @@ class Lazy:
 
 def _as_slice(picked: range) -> slice:
     return slice(picked.start, max(picked.start, picked.stop), picked.step)
+
+
+def watch(path: Path) -> Callable[[], None]:
+    """A check that a file is still the one that was opened, so that two saves are never mixed into one model."""
+
+    def stamp() -> tuple[int, int]:
+        status = path.stat()
+        return status.st_size, status.st_mtime_ns
+
+    def check() -> None:
+        if stamp() != opened:
+            raise ValueError(f"{path} changed while it was being read. Load the model again.")
+
+    opened = stamp()
+    return check
 
 
 def with_tokens(config: Config, tokenizer: Tokenizer | None, eos_ids: Iterable[int] = ()) -> Config:

@@ -3,7 +3,7 @@
 import json
 import reprlib
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, NoReturn, TypeVar
 
 T = TypeVar("T")
@@ -27,6 +27,14 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise ValueError(f"{path} must hold a JSON object. Repair it, or fetch it again.")
     return values
+
+
+def is_inside(name: Any) -> bool:
+    """Whether a file name stays inside its folder. Links are let be: the hub's cache is made of them."""
+    if not isinstance(name, str) or not name.isprintable() or {"\\", ":"} & set(name) or len(name) > 255:
+        return False
+    path = PurePosixPath(name)
+    return bool(path.parts) and not path.is_absolute() and ".." not in path.parts
 
 
 class Fields(dict[str, Any]):

@@ -6,17 +6,22 @@ from jaxllm.formats.fields import Fields
 
 # What transformers samples with when `do_sample` is on and the key is absent.
 _SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0}
-_ALWAYS = {"repetition_penalty": float, "min_new_tokens": int, "max_new_tokens": int}
+_ALWAYS = ("repetition_penalty", "min_new_tokens", "max_new_tokens")
+_COUNTS = ("top_k", "min_new_tokens", "max_new_tokens")
 
 
 def parse_defaults(fields: Fields) -> dict[str, Any]:
-    kinds = {key: kind for key, kind in _ALWAYS.items() if fields.has(key)}
-    if fields.flag("do_sample"):
-        fields = Fields(_SAMPLING | {key: value for key, value in fields.items() if value is not None})
-        kinds |= {key: type(value) for key, value in _SAMPLING.items()}
-    if fields.get("top_k") == -1:  # How vLLM turns it off.
-        fields = Fields(fields, top_k=0)
-    return {key: fields.size(key, low=0) if kind is int else fields.number(key, low=0) for key, kind in kinds.items()}
+    implied = _SAMPLING if fields.flag("do_sample") else {}
+    defaults = Fields(implied | {key: fields[key] for key in (*implied, *_ALWAYS) if fields.has(key)})
+    if defaults.get("top_k") == -1:  # How vLLM turns it off.
+        defaults["top_k"] = 0
+    return check_defaults(defaults)
+
+
+def check_defaults(defaults: Fields) -> dict[str, Any]:
+    """Only the types of the numbers. `generate` knows each setting's limits."""
+    numbers = [key for key in (*_SAMPLING, *_ALWAYS) if defaults.has(key)]
+    return defaults | {key: (defaults.size if key in _COUNTS else defaults.number)(key, low=0) for key in numbers}
 
 
 def dump_defaults(defaults: dict[str, Any], eos_ids: tuple[int, ...]) -> dict[str, Any]:

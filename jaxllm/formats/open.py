@@ -6,6 +6,7 @@ from pathlib import Path
 
 from jaxllm.formats.checkpoint import Checkpoint
 from jaxllm.formats.hf import open_hf
+from jaxllm.formats.saved import read_manifest
 from jaxllm.formats.ulm import is_ulm, open_ulm
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(:.+|(?<!\.gguf)(?<!\.safetensors))")
@@ -27,6 +28,11 @@ def open_checkpoint(source: str | PathLike, revision: str | None = None, max_con
 
     if path.is_file():
         return _open_file(path)
+    manifest = read_manifest(path)
+    if manifest and manifest.get("format") != "hf":
+        from jaxllm.formats.orbax import open_orbax
+
+        return open_orbax(path, manifest)
     if (path / "config.json").exists():
         return open_hf(path)
     if is_ulm(path):

@@ -2,15 +2,16 @@
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from jaxllm.formats.fields import Fields, read_json
+from jaxllm.formats.checkpoint import watch
+from jaxllm.formats.fields import Fields, is_inside, read_json
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 FLOATS = {"F32": np.dtype("float32"), "F16": np.dtype("float16"), "BF16": np.dtype(jnp.bfloat16)}
@@ -22,9 +23,11 @@ class Stored:
     offset: int
     shape: tuple[int, ...]
     type: str
+    unchanged: Callable[[], None]
 
     def map(self) -> np.ndarray:
         """A mapping of this tensor alone, so that its pages leave memory when the array is dropped."""
+        self.unchanged()
         return np.asarray(np.memmap(self.path, FLOATS[self.type], "r", self.offset, self.shape))
 
 
@@ -34,8 +37,7 @@ def weight_files(folder: Path) -> list[str]:
         return [SINGLE]
     names = Fields(read_json(folder / INDEX)).section("weight_map").values()
     for name in names:
-        # The name is what is checked, since the hub's cache holds its files behind symbolic links.
-        if not isinstance(name, str) or {"/", ".."} & set(PurePosixPath(name).parts) or {"\\", ":"} & set(name):
+        if not is_inside(name):
             raise ValueError(f"{folder / INDEX} names the shard {name!r:.80}, which is not a file inside its folder.")
     return sorted(set(names))
 
@@ -43,6 +45,7 @@ def weight_files(folder: Path) -> list[str]:
 def read_header(path: Path) -> dict[str, Stored]:
     if not path.is_file():
         raise FileNotFoundError(f"{str(path)!r} is missing. jaxllm reads safetensors weights and never a pickle.")
+    unchanged = watch(path)
     try:
         with safe_open(path, "numpy"):  # Checks every size and offset, but does not tell them.
             pass
@@ -53,7 +56,7 @@ def read_header(path: Path) -> dict[str, Stored]:
         header = json.loads(file.read(length))
     header.pop("__metadata__", None)
     return {
-        name: Stored(path, 8 + length + entry["data_offsets"][0], tuple(entry["shape"]), entry["dtype"])
+        name: Stored(path, 8 + length + entry["data_offsets"][0], tuple(entry["shape"]), entry["dtype"], unchanged)
         for name, entry in header.items()
     }
 

@@ -1,0 +1,122 @@
+"""jaxllm's own format: an Orbax checkpoint of the tensors, beside the tokenizer and a manifest.
+
+Orbax writes it. It is read with TensorStore, which Orbax stores through, so that any slice can be read alone.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import tensorstore as ts
+
+from jaxllm.formats.checkpoint import Checkpoint, Lazy, watch
+from jaxllm.formats.config_json import config_from_json
+from jaxllm.formats.fields import Fields
+from jaxllm.formats.generation_config import check_defaults
+from jaxllm.formats.safetensors import FLOATS
+from jaxllm.formats.saved import on_first_process, replacing
+from jaxllm.model.params import Spec, specs
+from jaxllm.text.tokenizer import Tokenizer
+from jaxllm.weights.quantized import CHUNK, PLANES, Quantized
+
+WEIGHTS = "weights"
+CHUNK_BYTES = 4 << 20  # The least that a reader of a slice must fetch.
+# The parts of a quantised matrix: their types, and how many inputs share one value.
+_FACTORS = {
+    "scales": (("float16", "float32"), (32, 256)),
+    "mins": (("float16", "float32"), (32, 256)),
+    "group_scales": (("int8",), (16, 32)),
+    "group_mins": (("int8",), (16, 32)),
+}
+
+
+def write_orbax(checkpoint: Checkpoint, folder: Path) -> None:
+    import orbax.checkpoint as ocp
+
+    arrays, quantized = {}, {}
+    for name in specs(checkpoint.config):
+        tensor = checkpoint.read(name)
+        if isinstance(tensor, Quantized):
+            factors = [part for part in _FACTORS if getattr(tensor, part) is not None]
+            quantized[name] = {"bits": tensor.bits, "zero": tensor.zero, "padding": tensor.padding, "factors": factors}
+            arrays |= {f"{name}.{part}": _storable(getattr(tensor, part)) for part in ("codes", *factors)}
+        else:
+            arrays[name] = _storable(tensor)
+    manifest = {
+        "format": "orbax",
+        "config": dataclasses.asdict(checkpoint.config),
+        "defaults": checkpoint.defaults,
+        "hf_config": checkpoint.hf_config,
+        "quantized": quantized,
+    }
+    with replacing(folder, manifest) as staging:
+        chunks = dict.fromkeys(arrays, ocp.SaveArgs(chunk_byte_size=CHUNK_BYTES))
+        handler = ocp.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=True, use_compression=False)
+        with ocp.Checkpointer(handler) as writer:
+            writer.save(staging / WEIGHTS, ocp.args.PyTreeSave(arrays, save_args=chunks))
+        if tokenizer := checkpoint.tokenizer:
+            on_first_process(lambda: tokenizer.save(staging))
+
+
+def _storable(tensor: Any) -> Any:
+    """Orbax takes an array that spans the hosts from each of them, and a NumPy array from the first alone."""
+    sharded = isinstance(tensor, jax.Array) and len(tensor.sharding.device_set) > 1
+    return tensor if sharded and (jax.process_count() == 1 or not tensor.is_fully_addressable) else np.asarray(tensor)
+
+
+def open_orbax(folder: Path, manifest: Fields) -> Checkpoint:
+    for name, size in manifest.section("files").items():
+        if not (folder / name).is_file():
+            raise FileNotFoundError(f"{str(folder / name)!r} is missing. Copy or save the model again.")
+        if name.startswith(f"{WEIGHTS}/") and (folder / name).stat().st_size != size:
+            raise ValueError(f"{str(folder / name)!r} is cut short or damaged. Copy or save the model again.")
+    config, quantized = config_from_json(manifest.section("config")), manifest.section("quantized")
+    array = functools.partial(_array, folder, ts.Context(), watch(folder / WEIGHTS / "manifest.ocdbt"))
+    tensors = {
+        name: _quantized(spec, quantized.section(name), array)
+        if name in quantized and len(spec.shape) > 1
+        else array(name, [dtype.name for dtype in FLOATS.values()], [spec.shape])
+        for name, spec in specs(config).items()
+    }
+    defaults, hf_config = check_defaults(manifest.section("defaults")), dict(manifest.section("hf_config")) or None
+    return Checkpoint(config, tensors.__getitem__, Tokenizer.from_folder(folder), defaults, hf_config)
+
+
+def _quantized(spec: Spec, form: Fields, array: Callable[..., Any]) -> Quantized:
+    bits, padding, factors = form.size("bits"), form.size("padding", low=0, high=CHUNK - 1), form.get("factors")
+    *rows, inputs = *spec.shape[:-1], spec.shape[-1] + padding
+    known = isinstance(factors, list) and "scales" in factors and all(part in list(_FACTORS) for part in factors)
+    if bits not in PLANES or inputs % CHUNK or not known:
+        raise ValueError(f"The manifest describes {spec.name} in no known quantised form. Save the model again.")
+    parts = {"codes": array(f"{spec.name}.codes", ["uint8"], [(*rows, inputs * bits // 8)])}
+    for part in form["factors"]:
+        dtypes, spans = _FACTORS[part]
+        parts[part] = array(f"{spec.name}.{part}", dtypes, [(*rows, inputs // n) for n in spans if inputs % n == 0])
+    return Quantized(**parts, bits=bits, zero=form.size("zero", low=0, high=255), padding=padding)
+
+
+def _array(
+    folder: Path, context: Any, unchanged: Callable[[], None], name: str, dtypes: list[str], shapes: list[tuple]
+) -> Lazy:
+    def result(future: Any) -> Any:
+        try:
+            return future.result()
+        except ValueError as error:
+            reason = str(error).partition(" [")[0]
+            raise ValueError(f"{name} in {folder} is missing or damaged ({reason!r:.200}). Save it again.") from None
+        finally:
+            unchanged()
+
+    def fetch(index: tuple[slice, ...]) -> np.ndarray:
+        return result(store[index].read())
+
+    kvstore = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{folder.resolve() / WEIGHTS}/"}, "path": name}
+    spec = {"driver": "zarr3", "kvstore": kvstore, "fill_missing_data_reads": False}
+    store = result(ts.open(spec, read=True, context=context))
+    if store.shape not in shapes or store.dtype.name not in dtypes:
+        raise ValueError(f"{name} in {folder} is {store.dtype.name} {store.shape}, unlike its config. Save it again.")
+    return Lazy(store.shape, store.dtype.numpy_dtype, fetch)
