@@ -46,7 +46,7 @@ class Job:
     num_return_sequences: int
 
 
-def prepare(model: Model, prompt: Any, **given: Any) -> Job:
+def prepare(model: Model, prompt: Any, /, **given: Any) -> Job:
     settings = _checked(model, given)
     prompts, single = split_prompts(prompt)
     copies, count = settings["num_return_sequences"], len(prompts) * settings["num_return_sequences"]
