@@ -1,0 +1,76 @@
+"""The command line. No module that this one imports may import JAX at its top: `--help` must not wait for it."""
+
+import contextlib
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+import typer
+
+from jaxllm.cli.bench import bench
+from jaxllm.cli.chat import chat
+from jaxllm.cli.console import complain
+from jaxllm.cli.convert import convert
+from jaxllm.cli.generate import generate
+from jaxllm.cli.options import spread_groups
+from jaxllm.cli.score import score
+from jaxllm.cli.serve import serve
+
+MISTAKE, INTERRUPTED, PIPE_CLOSED = 2, 130, 141  # The last two as a shell reports SIGINT and SIGPIPE.
+
+app = typer.Typer(
+    help="Run open language models in JAX.",
+    add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _command in (generate, chat, score, convert, serve, bench):
+    app.command()(spread_groups(_command))
+
+
+def main() -> NoReturn:
+    _keep_compiled_programs()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    status = run(sys.argv[1:])
+    if status == PIPE_CLOSED:  # Python flushes once more as it exits, and would report that failure.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    sys.exit(status)
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Carry out a command line, and give its exit status."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: complain("warning", message)
+            commands = typer.main.get_command(app)
+            with commands.make_context("jaxllm", list(arguments) or ["--help"]) as context:
+                return commands.invoke(context) or 0
+    except typer.Exit as exit:
+        return exit.exit_code
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:
+        return PIPE_CLOSED
+    except typer.TyperException as error:
+        complain("error", error.format_message())
+    except OSError as error:
+        complain("error", f"{error.filename}: {error.strerror}" if error.filename else error)
+    except ValueError as error:
+        complain("error", error)
+    return MISTAKE
+
+
+def _keep_compiled_programs() -> None:
+    """Turns on JAX's compile cache, unless the user has set it up or there is nowhere to write."""
+    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
+        return
+    with contextlib.suppress(OSError, RuntimeError):  # The second is for a user without a home.
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxllm", "xla")
+        folder.mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
+            os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")

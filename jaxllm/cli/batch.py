@@ -1,0 +1,136 @@
+"""`jaxllm generate --input`: keeps the scheduler full with a few rows at a time, and writes each as it finishes."""
+
+import contextlib
+import hashlib
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jaxllm.cli.batch_input import BatchInput, Line
+from jaxllm.cli.batch_output import BatchOutput, Run, open_output
+from jaxllm.cli.console import as_record, complain, note, progress
+from jaxllm.cli.options import Loading, with_draft_model
+from jaxllm.cli.prompts import Framing
+from jaxllm.cli.replies import Stopwatch
+from jaxllm.engine.beams import Search, search
+from jaxllm.engine.model import Model
+from jaxllm.engine.settings import Job, prepare
+
+SHOWN_ERRORS = 10
+
+
+@dataclass(eq=False)
+class Row:
+    line: int
+    id: Any = None
+    job: Job | None = None
+    error: str | None = None
+
+    @property
+    def unfinished(self) -> int:
+        return sum(not request.finished for request in self.job.requests) if self.job else 0
+
+    def result(self) -> dict[str, Any]:
+        """An error that is not the row's own, such as a lack of memory, is raised, so that resuming tries again."""
+        label = {} if self.id is None else {"id": self.id}
+        try:
+            if self.job is None:
+                raise ValueError(self.error)
+            records = [as_record(request.generation) for request in self.job.requests]
+        except ValueError as error:
+            return label | {"error": f"line {self.line}: {error}"}
+        return label | (records[0] if self.job.single else {"sequences": records})
+
+
+def run_batch(
+    input: Path, output: Path | None, resume: bool, framing: Framing, loading: Loading, settings: dict[str, Any]
+) -> int:
+    with contextlib.closing(BatchInput(input)) as lines, open_output(output, resume) as file:
+        options = _digest(framing, loading, settings)
+        results = BatchOutput(file, lines.digest, options, settings.get("seed"), lines.last_line)
+        if output and resume:
+            results.take_up(output)
+        model = loading.load()
+        framing.check(model)
+        settings = with_draft_model(settings, loading)
+        # A mistake in the flags is one error, and not one for each row.
+        prepare(model, [0], **settings | {"tools": None, "chat_template_kwargs": {}})
+        left = (line for line in lines if not results.has_line[line.number])
+        rows = (_prepared(line, model, framing, settings, results.run) for line in left)
+        earlier, tokens, stopwatch = results.rows, 0, Stopwatch()
+        with progress(lines.rows, "row", earlier) as bar, stopwatch.running():
+            for row in _finished(model, rows):
+                results.write(row.line, result := row.result())
+                tokens += sum(len(one.get("tokens", ())) for one in result.get("sequences", [result]))
+                if "error" in result and results.bad_rows <= SHOWN_ERRORS:
+                    bar.clear()
+                    complain("bad row", result["error"])
+                bar.update()
+    counts = [f"{results.rows:,} rows", f"{earlier:,} from before" * resume, f"{results.bad_rows:,} bad"]
+    note(", ".join([*filter(None, counts), f"{tokens:,} tokens", f"{tokens / stopwatch.seconds:,.1f} tokens/s"]))
+    return 1 if results.bad_rows else 0
+
+
+def _digest(framing: Framing, loading: Loading, settings: dict[str, Any]) -> str:
+    """Of the flags that decide the results. The devices, the draft and the model's parent folder may change."""
+    model = os.path.basename(os.path.abspath(loading.model))
+    flags = {name: getattr(loading, name) for name in ("revision", "dtype", "quantize", "kv_cache", "max_context")}
+    flags |= vars(framing) | settings | {"model": model, "seed": None, "draft": None}
+    given = sorted((name, value) for name, value in flags.items() if value is not None and value is not False)
+    return hashlib.sha256(json.dumps(given).encode()).hexdigest()[:16]
+
+
+def _prepared(line: Line, model: Model, framing: Framing, settings: dict[str, Any], run: Run) -> Row:
+    row = Row(line.number)
+    try:
+        fields = line.fields()
+        row.id = fields.pop("id", None)
+        match fields.pop("prompt", None), fields.pop("messages", None):
+            case str(text), None:
+                prompt = framing.prompt(model, text)
+            case ([int(), *_] as prompt, None) | (None, [dict(), *_] as prompt):
+                pass
+            case _:
+                raise ValueError('a row needs either "prompt" (text or token ids) or "messages" (a list of objects)')
+        row.job = prepare(model, prompt, **settings | {"seed": run.row_seed(line.row)} | fields)
+    except (ValueError, TypeError, RecursionError) as error:
+        row.error = str(error)
+    return row
+
+
+def _finished(model: Model, rows: Iterable[Row]) -> Iterator[Row]:
+    """The rows, in the order in which they finish."""
+    running: list[Row] = []
+    by_width: dict[int, list[Row]] = defaultdict(list)  # Beams run apart from the scheduler, one width at a time.
+
+    def drain(down_to: int) -> Iterator[Row]:
+        while sum(max(row.unfinished, 1) for row in running) > down_to:
+            model.scheduler.run_until(lambda: not all(row.unfinished for row in running))
+            for row in [row for row in running if not row.unfinished]:
+                running.remove(row)
+                yield row
+
+    for row in rows:
+        if row.job is None:
+            yield row
+        elif (width := row.job.num_beams) > 1:
+            by_width[width].append(row)
+            if (len(by_width[width]) + 1) * width > model.max_batch:
+                yield from _searched(model, by_width.pop(width))
+        else:
+            model.scheduler.submit(row.job.requests)
+            running.append(row)
+            yield from drain(down_to=2 * model.max_batch)
+    yield from drain(down_to=0)
+    for waiting in by_width.values():
+        yield from _searched(model, waiting)
+
+
+def _searched(model: Model, rows: list[Row]) -> list[Row]:
+    jobs = [row.job for row in rows if row.job]
+    search(model.scheduler, [Search(job.requests, job.num_beams, job.length_penalty) for job in jobs])
+    return rows

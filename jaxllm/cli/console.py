@@ -1,0 +1,73 @@
+"""What the commands read and print. Results go to stdout, and everything else to stderr."""
+
+import dataclasses
+import io
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from jaxllm.text.terminal import printable
+
+if TYPE_CHECKING:
+    from jaxllm import Generation
+
+STDIN = Path("-")
+# JSON leaves these bare, but terminals obey the first lot, and some readers end a line at the last two.
+_ESCAPES = {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), 0x2028, 0x2029)}
+
+
+def open_bytes(path: Path) -> BinaryIO:
+    return sys.stdin.buffer if path == STDIN else path.open("rb")
+
+
+def read_text(path: Path) -> str:
+    try:
+        with io.TextIOWrapper(open_bytes(path), encoding="utf-8-sig") as file:
+            return file.read()
+    except UnicodeDecodeError:
+        raise ValueError(f"{'the input' if path == STDIN else path} is not UTF-8 text; save it as UTF-8") from None
+
+
+def parse_json(text: str, name: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{name} is not valid JSON: {error.msg} (character {error.pos + 1})") from None
+    except RecursionError:
+        raise ValueError(f"{name} is nested too deeply; flatten it") from None
+
+
+def show(text: str) -> None:
+    """A file or a pipe gets the exact text, and a terminal none of its control characters."""
+    print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
+def write_json(record: dict[str, Any], file: BinaryIO | None = None) -> None:
+    target = file or sys.stdout.buffer
+    line = json.dumps(record, ensure_ascii=False).translate(_ESCAPES)
+    target.write(f"{line}\n".encode(errors="backslashreplace"))  # That spells a lone surrogate as JSON does.
+    target.flush()
+
+
+def as_record(generation: "Generation") -> dict[str, Any]:
+    """The fields that were asked for. How much was cached is left out, so that equal runs print the same."""
+    calls = [dataclasses.asdict(call) for call in generation.tool_calls]
+    fields = vars(generation) | {"tool_calls": calls or None, "cached_tokens": None}
+    return {name: value for name, value in fields.items() if value is not None or name == "text"}
+
+
+def note(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def complain(kind: str, problem: object) -> None:
+    note(f"jaxllm: {kind}: {' '.join(line.strip() for line in str(problem).splitlines())}")
+
+
+def progress(total: int, unit: str, done: int = 0) -> Any:
+    """A bar that appears if the work takes a while. A log gets it twice a minute."""
+    from tqdm import tqdm
+
+    pause = 0.5 if sys.stderr.isatty() else 30
+    return tqdm(total=total, initial=done, unit=unit, delay=pause, mininterval=pause, maxinterval=pause, leave=False)

@@ -1,0 +1,87 @@
+"""How fast a model runs through `generate`, and how much memory traffic and arithmetic that stands for."""
+
+import dataclasses
+import math
+import statistics
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxllm.engine.calls import generate
+from jaxllm.engine.model import Model
+from jaxllm.model.params import Params, specs
+from jaxllm.weights.quantized import Quantized
+
+SHORT_PROMPT = 8  # Tokens that a timed reply follows.
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Per second. Bytes and operations are those of the weights alone: attention's are left out."""
+
+    tokens: float
+    bytes: float
+    operations: float
+
+
+def time_decode(model: Model, batch: int, tokens: int, rounds: int) -> Rates:
+    """Replies of `tokens + 1` tokens less replies of one, which leaves the prefill out."""
+    if SHORT_PROMPT + 1 + tokens > model.max_context:
+        room = model.max_context - SHORT_PROMPT - 1
+        raise ValueError(f"this model's context has room to time {room} new tokens, not {tokens}; ask for fewer")
+    first, whole = (_seconds(model, batch, SHORT_PROMPT, new, rounds) for new in (1, 1 + tokens))
+    if whole <= first:
+        raise ValueError(f"{tokens} new tokens are too few to time on this machine; ask for more")
+    steps = tokens / (whole - first)
+    return Rates(batch * steps, bytes_read(model.packed, batch) * steps, _operations(model, batch, batch) * steps)
+
+
+def time_prefill(model: Model, tokens: int, rounds: int) -> Rates:
+    """A prompt of `tokens` tokens, up to its first new one."""
+    seconds = _seconds(model, 1, tokens, 1, rounds)
+    return Rates(tokens / seconds, bytes_read(model.packed, tokens) / seconds, _operations(model, tokens, 1) / seconds)
+
+
+def bytes_read(params: Params, tokens: int = 1) -> float:
+    """The weights that a step of so many tokens reads: no table of embeddings, and only the experts likely chosen."""
+    experts = params.config.experts
+    unchosen = (1 - experts.per_token / experts.count) ** tokens if experts else 0
+    sparse = [(layer.ffn_in, layer.ffn_out) for layer in params.layers if layer.router]
+    return params.nbytes - _nbytes((params.embedding, params.positions)) - unchosen * _nbytes(sparse)
+
+
+def product_type(params: Params) -> str:
+    """The type that most of the model's products are taken in."""
+    parts = jax.tree.leaves(params.layers, is_leaf=lambda node: isinstance(node, Quantized))
+    in_integers = params.backend.linear.name == "numba" and params.config.dtype != "float32"
+    return "int8" if in_integers and any(isinstance(part, Quantized) for part in parts) else params.config.dtype
+
+
+def _seconds(model: Model, batch: int, prompt_tokens: int, new_tokens: int, rounds: int) -> float:
+    """The median of `rounds` calls, after one that compiles."""
+    model = dataclasses.replace(model, max_batch=batch, defaults={})  # Slots of its own, and greedy.
+    random, seconds = np.random.default_rng(0), []
+    for _ in range(1 + rounds):
+        # The scheduler would skip a prompt that it has seen.
+        prompts = random.integers(model.config.drawable, size=(batch, prompt_tokens))
+        start = time.perf_counter()
+        generate(model, prompts, max_new_tokens=new_tokens, eos_token_id=[])
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds[1:])
+
+
+def _operations(model: Model, tokens: int, logits: int) -> float:
+    """A multiplication and an addition for each weight that a token meets. Only `logits` tokens meet the head."""
+    experts, total = model.config.experts, 0.0
+    for name, spec in specs(model.config).items():
+        if len(spec.shape) > 1 and name not in ("embedding", "positions"):
+            copies = experts.per_token if experts and len(spec.shape) == 3 else 1
+            total += 2 * copies * math.prod(spec.shape[-2:]) * (logits if name == "head" else tokens)
+    return total
+
+
+def _nbytes(tree: Any) -> int:
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
