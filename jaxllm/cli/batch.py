@@ -98,7 +98,7 @@ def _prepared(line: Line, model: Model, framing: Framing, settings: dict[str, An
                 raise ValueError('a row needs either "prompt" (text or token ids) or "messages" (a list of objects)')
         row.job = prepare(model, prompt, **settings | {"seed": run.row_seed(line.row)} | fields)
     except (ValueError, TypeError, RecursionError) as error:
-        row.error = str(error)
+        row.error = str(error).replace(" in row 0", "")  # That counts the rows of one job, not of the file.
     return row
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import math
 import re
 import shutil
 import tempfile
@@ -32,7 +33,8 @@ class Line:
         fields = parse_json(self.text, "the row")
         if not isinstance(fields, dict):
             raise ValueError('the row is not a JSON object; write one on each line, as in {"prompt": "Hello"}')
-        if isinstance(fields.get("id"), list | dict):
+        label = fields.get("id")
+        if isinstance(label, list | dict) or (isinstance(label, float) and not math.isfinite(label)):
             raise ValueError("id must be a string or a number")
         return from_json({name: value for name, value in fields.items() if value is not None})
 

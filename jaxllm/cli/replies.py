@@ -1,7 +1,6 @@
 """Prints a reply as it comes, and times it."""
 
 import contextlib
-import sys
 import time
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any
@@ -41,13 +40,12 @@ class Stopwatch:
 
 def follow(pieces: "Generator[Piece, None, None]", shown: bool = True) -> "tuple[Generation, float | None]":
     """The whole reply, and its tokens per second from the first piece on. A reply of one piece has no rate."""
-    decoding, tokens, line_open = Stopwatch(), 0, False
+    decoding, tokens = Stopwatch(), 0
     try:
         piece = next(pieces)
         while True:
             if shown and piece.text:
                 show(piece.text)
-                line_open = not piece.text.endswith("\n")
             if piece.generation:
                 return piece.generation, tokens / decoding.seconds if tokens and decoding.seconds else None
             with decoding.running():
@@ -55,5 +53,5 @@ def follow(pieces: "Generator[Piece, None, None]", shown: bool = True) -> "tuple
             tokens += len(piece.tokens)
     finally:
         pieces.close()
-        if shown and (line_open or not sys.stdout.isatty()):
+        if shown:
             show("\n")
