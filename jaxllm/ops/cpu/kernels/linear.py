@@ -1,0 +1,128 @@
+"""`linear`: sorts the live rows into blocks, then multiplies each block with each tile of its matrix."""
+
+from jaxllm.ops.cpu.kernels.functions import activate
+from jaxllm.ops.cpu.kernels.memory import (
+    Pointer,
+    Record,
+    Unit,
+    address,
+    ceil_div,
+    inline,
+    ints,
+    invoke,
+    stack,
+    struct_at,
+    symbol,
+)
+from jaxllm.ops.cpu.kernels.products import product_at
+from jaxllm.ops.cpu.kernels.threads import parallel
+from jaxllm.ops.cpu.kernels.transfers import load, load_first, store_first
+from jaxllm.ops.cpu.structs import LINEAR, PRODUCT
+from jaxllm.weights.tiled import LANES
+
+call_at = struct_at(LINEAR)
+PRODUCT_FLOATS = PRODUCT.dtype.itemsize // 4
+PANEL_BYTES = 320 << 10  # Activations that stay in the second-level cache while weights stream past them.
+TASKS_PER_THREAD = 4
+AHEAD_BYTES = 4096
+
+
+@inline
+def order_of(call: Record) -> Pointer:
+    """The live rows, sorted by expert."""
+    return ints(call.prepared + (call.rows + call.block_rows) * call.stride)
+
+
+@inline
+def _panels_of(call: Record) -> Pointer:
+    """For each run of rows that share their weights: its first place in the order, its size, and its expert."""
+    return order_of(call) + call.rows
+
+
+def main() -> Unit:
+    def unit(at: int, _: int) -> int:
+        call = call_at(at)
+        order, panels, count, panel_count = order_of(call), _panels_of(call), 0, 0
+        most = max(PANEL_BYTES // (4 * call.stride * call.block_rows), 1) * call.block_rows
+        for expert in range(call.expert_count):
+            first = count
+            for row in range(call.rows):
+                if (not address(call.live) or call.live[row]) and (
+                    not address(call.experts) or call.experts[row] == expert
+                ):
+                    order[count] = row
+                    count += 1
+            if count > first:
+                size = (
+                    ceil_div(ceil_div(count - first, ceil_div(count - first, most)), call.block_rows) * call.block_rows
+                )
+                for index in range(ceil_div(count - first, size)):
+                    start = first + index * size
+                    panel = panels + 3 * panel_count
+                    panel[0], panel[1], panel[2] = start, min(size, count - start), expert
+                    panel_count += 1
+        if count:
+            tasks = TASKS_PER_THREAD * call.threads
+            call.live_rows, call.task_rows = count, max(ceil_div(count, tasks), 2)
+            parallel(call, symbol("prepare"), ceil_div(count, call.task_rows))
+            call.shares = min(ceil_div(tasks, min(panel_count, TASKS_PER_THREAD)), ceil_div(call.outputs, LANES))
+            parallel(call, symbol("multiply"), panel_count * call.shares)
+        return 0
+
+    return unit
+
+
+def multiply() -> Unit:
+    def unit(at: int, task: int) -> int:
+        call, p = call_at(at), product_at(stack(PRODUCT_FLOATS))
+        panel, share = _panels_of(call) + 3 * (task // call.shares), task % call.shares
+        first, rows, sides, columns = panel[0], panel[1], 1 + call.gated, ceil_div(call.outputs, LANES)
+        blocks, side_size = ceil_div(rows, call.block_rows), (rows + call.block_rows) * LANES
+        sums = stack(2 * side_size)
+        p.out_stride, p.x_stride, p.depth, p.zero = LANES, call.stride, call.depth, call.zero
+        p.weights_stride = call.weights_bytes // call.depth
+        # Each block fetches its share of the next tile, so that reading and arithmetic overlap.
+        p.ahead_step, lead = p.weights_stride // blocks, AHEAD_BYTES if blocks == 1 else call.weights_bytes
+        for column in range(share * columns // call.shares, (share + 1) * columns // call.shares):
+            for side in range(sides):
+                _aim(p, call, panel[2] * call.tiles + column * sides + side)
+                p.ahead = p.weights + lead
+                for block in range(blocks):
+                    row = block * call.block_rows
+                    p.x, p.out = call.prepared + (first + row) * call.stride, sums + (side * side_size + row * LANES)
+                    invoke(_product_for(rows - row), p, 0)
+                    p.ahead += p.ahead_step * p.depth
+            for row in range(rows):
+                _finish(call, sums + row * LANES, side_size, order_of(call)[first + row], column * LANES)
+        return 0
+
+    return unit
+
+
+@inline
+def _aim(p: Record, call: Record, tile: int) -> None:
+    p.weights, p.scales = call.weights + tile * call.weights_bytes, call.scales + tile * call.scales_bytes
+    p.group_scales, p.mins = call.group_scales + tile * call.group_scales_bytes, call.mins + tile * call.mins_bytes
+    p.group_mins = call.group_mins + tile * call.group_mins_bytes
+
+
+@inline
+def _product_for(rows: int) -> int:
+    if rows <= 2:
+        return symbol("product_1") if rows == 1 else symbol("product_2")
+    return symbol("product_4") if rows <= 4 else symbol("product_8")
+
+
+@inline
+def _finish(call: Record, sums: Pointer, side_size: int, row: int, first: int) -> None:
+    y, count, at = load(sums), call.outputs - first, row * call.outputs + first
+    if address(call.bias):
+        y += load_first(call.bias + first, count)
+    if call.activation:
+        y = activate(y, call.activation)
+    if call.gated:
+        up = load(sums + side_size)
+        y *= up + load_first(call.bias + (call.outputs + first), count) if address(call.bias) else up
+    if address(call.residual):
+        y += load_first(call.residual + at, count)
+    store_first(call.out + at, count, y)

@@ -1,0 +1,108 @@
+"""Every struct that crosses into a kernel, declared once. A field is a NumPy type's name, with * for a pointer."""
+
+import numpy as np
+
+
+class Struct:
+    def __init__(self, **fields: str) -> None:
+        self.fields = fields
+        stored = [(name, "int64" if kind.endswith("*") else kind) for name, kind in fields.items()]
+        self.dtype = np.dtype(stored, align=True)
+
+    def offset(self, name: str) -> int:
+        return self.dtype.fields[name][1]  # type: ignore
+
+
+def _each(kind: str, names: str) -> dict[str, str]:
+    return dict.fromkeys(names.split(), kind)
+
+
+# XLA's own, from xla/ffi/api/c_api.h, as far as the last field in use. Nested structs are spelled out.
+EXTENSION = Struct(size="int64", type="int32", next="int64", metadata="int64")
+METADATA = Struct(**_each("int64", "size version_size version_extension"), major="int32", minor="int32")
+BUFFER = Struct(size="int64", extension="int64", dtype="int32", data="int64", rank="int64", dims="int64*")
+ARRAY = Struct(dtype="int32", size="int64", data="int64*")
+FRAME = Struct(
+    **_each("int64", "size extension api context stage args_size args_extension args_count args_types"),
+    args="int64*",
+    **_each("int64", "rets_size rets_extension rets_count rets_types"),
+    rets="int64*",
+    **_each("int64", "attrs_size attrs_extension attrs_count attrs_types attrs_names"),
+    attrs="int64*",
+)
+API = Struct(
+    **_each("int64", "size extension version_size version_extension version internal create_error"),
+    **{f"unused_{index}": "int64" for index in range(10)},
+    **_each("int64", "schedule count_threads"),
+)
+
+# Where threads find work. Words that are written often have cache lines of their own.
+BOARD = Struct(
+    **_each("int64", "ticket task call"),
+    **{f"gap_{index}": "int64" for index in range(13)},
+    done="int64",
+    **{f"gap_{index}": "int64" for index in range(13, 28)},
+    **_each("int64", "owned helpers"),
+)
+
+# Each call starts with these. The handler fills in all but `threads`.
+_CALL = _each("int64", "api context threads")
+CALL = Struct(**_CALL)
+
+# One tile's worth of a matrix product: out[row, lane] = sum over k of x[row, k] * weights[k, lane].
+PRODUCT = Struct(
+    out="float32*",
+    x="uint32*",
+    **_each("int64", "weights scales group_scales mins group_mins"),
+    **_each("int64", "out_stride x_stride weights_stride depth zero"),
+    **_each("int64", "ahead ahead_step"),  # What to prefetch on the way, and how many bytes for each step.
+)
+
+LINEAR = Struct(
+    **_CALL,
+    **_each("float32*", "x norm_scale norm_bias bias residual out"),
+    **_each("void*", "weights scales group_scales mins group_mins"),
+    live="bool*",
+    experts="int32*",
+    prepared="uint32*",
+    **_each("int64", "rows inputs outputs tiles expert_count depth zero group form stride norm activation gated"),
+    **_each("int64", "weights_bytes scales_bytes group_scales_bytes mins_bytes group_mins_bytes block_rows"),
+    **_each("float32", "epsilon norm_offset"),
+    **_each("int64", "live_rows task_rows shares"),  # The kernel's own plan.
+)
+
+ATTEND = Struct(
+    **_CALL,
+    **_each("float32*", "qkv turns q_norm k_norm gains out queries partials"),
+    **_each("int32*", "starts counts prefixes slots table order"),
+    **_each("void*", "keys values"),
+    **_each("uint32*", "key_affine value_affine"),
+    **_each("int64", "batch time heads kv_heads dim pairs slot_count capacity window stored itemsize"),
+    **_each("int64", "norm block_rows partial_count"),
+    **_each("float32", "scale cap epsilon norm_offset"),
+    **_each("int64", "token_blocks query_blocks segments"),  # The kernel's own plan.
+)
+
+SAMPLE = Struct(
+    **_CALL,
+    **_each("float32*", "logits bias temperature top_p min_p repetition_penalty presence_penalty frequency_penalty"),
+    **_each("int32*", "top_k min_new_tokens eos_ids steps token"),
+    **_each("uint32*", "seed allowed"),
+    **_each("bool*", "biased done"),
+    history="uint16*",
+    **_each("float32*", "logprob scratch"),
+    **_each("int64", "batch vocab limit ends stride"),
+)
+
+# Kernels take these choices by their index.
+NORMS = ("rms", "rms_clamped", "layer")
+ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh")
+FORMS = ("float32", "bfloat16", "float16", "int8")
+
+CHUNK_WORDS = 12  # 32 activations as int8, their scale, two groups' sums times -zero, and their sum as a float.
+SEGMENT = 256  # Positions that attention handles at a time.
+
+# A block of queries that share a key head, and where one segment's results for them go.
+BLOCK = Struct(call="int64", **_each("int64", "row head first size"), partial="float32*")
+
+PEAK = Struct(**_CALL, data="uint32*", out="uint32*", **_each("int64", "tasks steps"))
