@@ -24,3 +24,8 @@ def penalize(x: Scores, history: Int32[Array, "..."], repetition: Array, presenc
 def ordered(x: Scores) -> Scores:
     """Bars NaN and caps infinity, so that scores can be compared and subtracted."""
     return jnp.where(x > -jnp.inf, jnp.minimum(x, LARGEST), -jnp.inf)
+
+
+def tempered(x: Scores, best: Scores, temperature: Array) -> Scores:
+    """Subtracting the best score first keeps a tiny temperature from overflowing."""
+    return jnp.where(x == best, 0, (x - best) / jnp.maximum(temperature, COLDEST))

@@ -6,12 +6,13 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float32, Int32
 
 from jaxllm.backend import Backend, Implementation
 from jaxllm.sampling import SamplerState, Sampling, reference
 from jaxllm.sampling.reference import Allowed, Drawn, Logits
+from kernels_pallas.rows import Rows
 
 
 def sample(
@@ -71,11 +72,58 @@ def _implementation(name: Implementation, mesh: Mesh | None) -> Callable[..., Dr
         from jaxllm.ops.cpu.sample import draw
 
         return draw
-    return partial(_pallas, mesh) if name == "pallas" else reference.draw
+    return partial(pallas_draw, _pallas_kernel(mesh), mesh) if name == "pallas" else reference.draw
 
 
-def _pallas(mesh: Mesh | None, *arguments: object) -> Drawn:
-    raise ValueError('there is no Pallas sampler for this device; use backend="auto"')
+def _pallas_kernel(mesh: Mesh | None) -> Callable[..., Drawn]:
+    platform = jax.default_backend() if mesh is None else mesh.devices.flat[0].platform
+    if platform == "tpu":
+        from kernels_pallas.tpu.sample import draw
+    elif platform == "gpu" and jax.__version_info__ >= (0, 11, 2):
+        from kernels_pallas.gpu.sample import draw
+    else:
+        raise ValueError(
+            f"the Pallas sampler needs a TPU, or a GPU and jax 0.11.2 or later, but this is jax {jax.__version__} "
+            f'on {platform}; use backend="auto"'
+        )
+    return draw
+
+
+def pallas_draw(
+    kernel: Callable[..., Drawn],
+    mesh: Mesh | None,
+    logits: Logits,
+    sampling: Sampling,
+    state: SamplerState,
+    allowed: Allowed | None,
+    limit: int,
+) -> Drawn:
+    """`reference.draw` by one of the Pallas kernels."""
+    batch, vocab = logits.shape
+    bias, biased = state.bias, state.biased
+    if allowed is not None:  # To a kernel, a grammar is a bias of minus infinity.
+        bias = jnp.where(reference.unpack(allowed, vocab), jnp.where(biased[:, None], bias, 0), -jnp.inf)
+        biased = jnp.ones(batch, bool)
+    rows = Rows(
+        temperature=sampling.temperature,
+        top_p=sampling.top_p,
+        min_p=sampling.min_p,
+        repetition=sampling.repetition_penalty,
+        presence=sampling.presence_penalty,
+        frequency=sampling.frequency_penalty,
+        top_k=jnp.where(sampling.top_k < limit, jnp.maximum(sampling.top_k, 0), 0),
+        seed_low=sampling.seed[:, 0],
+        seed_high=sampling.seed[:, 1],
+        step=state.steps,
+        biased=biased,
+        ends_barred=state.steps < sampling.min_new_tokens,
+        live=~state.done,
+    )
+    kernel = partial(kernel, limit=limit)
+    if mesh is not None:
+        by_row = PartitionSpec("data" if "data" in mesh.shape and batch % mesh.shape["data"] == 0 else None)
+        kernel = jax.shard_map(kernel, mesh=mesh, in_specs=by_row, out_specs=by_row, check_vma=False)
+    return kernel(logits, rows, state.history, bias, sampling.with_default_eos(()).eos_ids)
 
 
 def _check_shapes(

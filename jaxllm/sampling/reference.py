@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Float32, Int32, UInt32
 from jaxllm.sampling.settings import Sampling
 from jaxllm.sampling.state import SamplerState
 from kernels_pallas.noise import gumbel
-from kernels_pallas.scores import COLDEST, has_penalty, ordered, penalize
+from kernels_pallas.scores import COLDEST, has_penalty, ordered, penalize, tempered
 
 Logits = Float[Array, "batch vocab"]
 Scores = Float32[Array, "batch vocab"]
@@ -46,8 +46,7 @@ def adjust(logits: Scores, sampling: Sampling, state: SamplerState, allowed: All
         early = jnp.where((state.steps < sampling.min_new_tokens)[:, None], sampling.eos_ids, -1)
         x = x.at[jnp.arange(batch)[:, None], early].set(-jnp.inf, mode="drop", wrap_negative_indices=False)
     if allowed is not None:
-        bits = allowed[:, :, None] >> jnp.arange(32, dtype=jnp.uint32)[None, None]
-        x = jnp.where(bits.reshape(batch, -1)[:, :vocab] & 1 == 1, x, -jnp.inf)
+        x = jnp.where(unpack(allowed, vocab), x, -jnp.inf)
     penalties = [
         p[:, None] for p in (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty)
     ]
@@ -71,10 +70,13 @@ def survivors(x: Scores, sampling: Sampling, rows: Bool[Array, "batch"]) -> Bool
 
     needed = jnp.any(rows[:, None] & ((k < vocab) | (p < 1)))
     cut = lax.cond(needed, lowest_kept, lambda: jnp.full_like(x[:, :1], -jnp.inf))
-    return (x >= cut) & (_scaled(x, sampling) >= jnp.log(sampling.min_p)[:, None])
+    return (x >= cut) & (x > -jnp.inf) & (_scaled(x, sampling) >= jnp.log(sampling.min_p)[:, None])
+
+
+def unpack(allowed: Allowed, vocab: int) -> Bool[Array, "batch vocab"]:
+    bits = allowed[:, :, None] >> jnp.arange(32, dtype=jnp.uint32)[None, None]
+    return bits.reshape(len(allowed), -1)[:, :vocab] & 1 == 1
 
 
 def _scaled(x: Scores, sampling: Sampling) -> Scores:
-    """Subtracting the best score first keeps a tiny temperature from overflowing."""
-    best = jnp.max(x, axis=1, keepdims=True)
-    return jnp.where(x == best, 0, (x - best) / jnp.maximum(sampling.temperature, COLDEST)[:, None])
+    return tempered(x, jnp.max(x, axis=1, keepdims=True), sampling.temperature[:, None])

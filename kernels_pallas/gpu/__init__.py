@@ -1,0 +1,1 @@
+"""Mosaic GPU kernels. They need jax 0.11.2 or later."""
