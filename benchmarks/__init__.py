@@ -1,0 +1,1 @@
+"""Measurements of speed and accuracy. Run each from the repository root with `python -m benchmarks.NAME`."""

@@ -1,0 +1,57 @@
+"""Find each engine's fastest settings for each task."""
+
+import json
+import sys
+
+from benchmarks.engines import choices
+from benchmarks.gguf_files import gguf_file
+from benchmarks.workers import Worker
+
+
+class Contestant:
+    """One engine on one format, with a worker for each of the settings in use."""
+
+    def __init__(self, engine, kind, folder, cache, tasks):
+        self.engine, self.choices, self.tasks = engine, choices(engine, kind), tasks
+        self.folder, self.cache, self.workers = folder, cache, {}
+        self.settings = {task: {name: values[0] for name, values in self.choices.items()} for task in tasks}
+
+    def speed(self, task, settings=None):
+        settings = dict(settings or self.settings[task])
+        if (key := json.dumps(settings)) not in self.workers:
+            weights = settings.pop("weights")
+            path = self.folder if weights == "hf" else gguf_file(self.folder, weights, self.cache)
+            self.workers[key] = Worker(self.engine, path, self.tasks, settings)
+        return self.workers[key].speed(task)
+
+    def tune(self, again):
+        """The winners are remembered beside the weights."""
+        path = self.cache / "settings.json"
+        known = json.loads(path.read_text()) if path.exists() else {}
+        for task in self.tasks:
+            key = json.dumps([self.engine, self.choices, task])
+            if again or key not in known:
+                known[key] = self._search(task)
+                path.write_text(json.dumps(known, indent=1))
+            self.settings[task] = known[key]
+
+    def _search(self, task):
+        """Change one setting at a time, and keep the change if it wins an interleaved race."""
+        best = self.settings[task]
+        for name, values in self.choices.items():
+            for value in values[1:]:
+                print(f"{self.engine}, {task.name}: trying {name}={value}", file=sys.stderr)
+                challenger = best | {name: value}
+                ratios = sorted(self.speed(task, challenger) / self.speed(task, best) for _ in range(3))
+                best = challenger if ratios[1] > 1 else best
+                self.close(keep=best)
+        self.close()  # Peak memory is taken from fresh workers.
+        return best
+
+    @property
+    def peak_bytes(self):
+        return min(worker.peak_bytes for worker in self.workers.values())
+
+    def close(self, keep=None):
+        for key in self.workers.keys() - {json.dumps(keep)}:
+            self.workers.pop(key).close()
