@@ -63,7 +63,10 @@ def read_tokenizer(header: Header) -> Tokenizer | None:
     settings["add_eos_token"] = header.get("tokenizer.ggml.add_eos_token", bool, False)
     settings["chat_template"] = _templates(header)
     definition["added_tokens"] = _added_tokens(header, tokens, types)
-    return Tokenizer(json.dumps(definition), settings)
+    try:
+        return Tokenizer(json.dumps(definition), settings)
+    except ValueError as error:
+        raise ValueError(f"its tokenizer is malformed, {str(error.__cause__)!r:.120}; get a fresh copy") from None
 
 
 def end_ids(header: Header) -> list[int]:
