@@ -24,7 +24,6 @@ _SMALL_FILES = [
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 ]
-_OLD_TOKENIZER_FILES = ["tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"]
 
 
 def fetch(name: str, revision: str | None) -> Path:
@@ -34,9 +33,11 @@ def fetch(name: str, revision: str | None) -> Path:
     ref = root / "refs" / (revision or "main")
     commit = ref.read_text().strip() if ref.is_file() else revision or "main"
     cached = _cached(root / "snapshots" / commit, choice)
-    # Another program may have fetched the weights alone. The cache notes a file that the repository lacks.
-    tokenizers = (root / part / commit / "tokenizer.json" for part in ("snapshots", ".no_exist"))
-    if cached and (cached.is_file() or any(path.exists() for path in tokenizers)):
+    absent = root / ".no_exist" / commit  # Where the cache notes the files that the repository lacks.
+    if cached and cached.is_file() and (choice or (absent / SINGLE).exists()):
+        return cached
+    # Another program may have fetched the weights alone.
+    if cached and any((folder / "tokenizer.json").exists() for folder in (cached, absent)):
         return cached
     try:
         return _download(repo, choice, revision)
@@ -64,13 +65,16 @@ def _download(repo: str, choice: str, revision: str | None) -> Path:
     def get(patterns: list[str], revision: str | None) -> Path:
         return Path(hub.snapshot_download(repo, revision=revision, allow_patterns=patterns))
 
+    def note_absence(file: str) -> None:
+        with suppress(hub.errors.EntryNotFoundError):
+            hub.hf_hub_download(repo, file, revision=revision)
+
     if not choice and (SINGLE in files or INDEX in files):
         # The small files come first: an unsupported model is refused early, and cached weights imply the rest.
-        folder = get(_SMALL_FILES + ([] if "tokenizer.json" in files else _OLD_TOKENIZER_FILES), revision)
+        folder = get(_SMALL_FILES, revision)
         parse_config(read_json(folder / "config.json"))
         if "tokenizer.json" not in files:
-            with suppress(hub.errors.EntryNotFoundError):  # Makes the cache note its absence.
-                hub.hf_hub_download(repo, "tokenizer.json", revision=folder.name)
+            note_absence("tokenizer.json")
         weights = [SINGLE] if SINGLE in files else weight_files(folder)
         return get([glob.escape(file) for file in weights], folder.name)
 
@@ -80,6 +84,8 @@ def _download(repo: str, choice: str, revision: str | None) -> Path:
     if len(matches) != 1:
         listing = ", ".join(map(repr, matches or every))
         raise ValueError(f"Name one of the GGUF files of {repo}, as {repo}:FILE or by its type: {listing}.")
+    if not choice:  # Tells a repository of one file from one of which a single file is cached.
+        note_absence(SINGLE)
     return get([glob.escape(matches[0])], revision) / matches[0]
 
 
