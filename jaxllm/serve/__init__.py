@@ -1,0 +1,16 @@
+"""An HTTP server that speaks OpenAI's protocol."""
+
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from jaxllm.engine.model import Model
+
+
+def serve(model: "Model", host: str = "127.0.0.1", port: int = 8000, api_key: str | None = None) -> None:
+    """Answer requests until SIGTERM or Ctrl-C, then let the running ones finish. Port 0 picks a free port."""
+    if not (find_spec("fastapi") and find_spec("uvicorn")):
+        raise ValueError('the server needs the serve extra; install it with: pip install ".[serve]"')
+    from jaxllm.serve.process import run
+
+    run(model, host, port, api_key)
