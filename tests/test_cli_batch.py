@@ -57,7 +57,7 @@ def test_each_row_gets_what_generate_gives(run, output, model):
         {"id": 0, "prompt": "Hi", "temperature": None},
         {"messages": asked, "seed": 7, "logit_bias": {"70": 3}},
         {"prompt": [5, 6], "temperature": 0, "logprobs": True},
-        {"prompt": "Hi", "num_return_sequences": 2},
+        {"prompt": "Hi", "num_return_sequences": 2.0},
         {"prompt": "Hi", "max_new_tokens": 0},
     ]
     assert run(rows, "--temperature", 1.5, "--max-new-tokens", 5)[0] == 0
@@ -96,6 +96,7 @@ def test_bad_rows_get_errors_and_the_others_go_on(run, output, monkeypatch):
         b'{"prompt": "Hi", "model": "other"}': "no setting 'model'",
         b'{"prompt": "Hi", "draft": "other"}': "draft is 'other'",
         b'{"prompt": "Hi", "schema": "schema.json"}': "schema",
+        b'{"messages": [{"role": "User", "content": "Hi"}]}': "write it as 'user'",
         b'{"prompt": [999]}': "999",
         b"[" * 40_000: "nested too deeply",
         b" " * 120_000 + b"{}": "longer than",
@@ -174,8 +175,9 @@ def test_an_output_is_never_lost(run, output):
         assert "not as jaxllm wrote it" in refusal(ROWS, "--resume")
 
 
-def test_a_mistake_in_the_flags_is_one_error_and_leaves_no_file(run, output):
-    status, err = run(ROWS, "--top-p", 7)
+@pytest.mark.parametrize("arguments", [(ROWS, "--top-p", 7), (json.dumps(ROWS, indent=2).encode(),)])
+def test_a_mistake_in_the_flags_or_the_whole_file_is_one_error_and_leaves_no_output(run, output, arguments):
+    status, err = run(*arguments)
     assert (status, err.count("\n"), output.exists()) == (2, 1, False)
 
 

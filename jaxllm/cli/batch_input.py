@@ -25,7 +25,7 @@ class Line:
     text: str
 
     def fields(self) -> dict[str, Any]:
-        """A null counts as absent, since that is how tables are written out."""
+        """A table with gaps is written with nulls, which count as absent, and with whole numbers as floats."""
         if len(self.text) > MAX_LINE:
             raise ValueError(f"the row is longer than {MAX_LINE:,} characters; shorten it")
         if _NOT_UTF8.search(self.text):
@@ -36,7 +36,7 @@ class Line:
         label = fields.get("id")
         if isinstance(label, list | dict) or (isinstance(label, float) and not math.isfinite(label)):
             raise ValueError("id must be a string or a number")
-        return from_json({name: value for name, value in fields.items() if value is not None})
+        return from_json({name: _whole(value) for name, value in fields.items() if value is not None})
 
 
 class BatchInput:
@@ -50,6 +50,8 @@ class BatchInput:
         self._file = io.TextIOWrapper(source, encoding="utf-8-sig", errors="surrogateescape")
         digest, self.rows, self.last_line = hashlib.sha256(), 0, 0
         for line in self:
+            if line.row == 1 and line.text == "[":
+                raise ValueError(f"{path} is one JSON array; write one object on each line, as jq -c '.[]' does")
             digest.update(f"{line.number} {line.text}\n".encode(errors="surrogateescape"))
             self.rows, self.last_line = line.row, line.number
         self.digest = digest.hexdigest()[:16]
@@ -71,3 +73,7 @@ class BatchInput:
         while part and not part.endswith("\n"):
             part = self._file.readline(MAX_LINE)
         return text
+
+
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
