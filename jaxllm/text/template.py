@@ -2,6 +2,7 @@
 
 import json
 import time
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
@@ -56,6 +57,9 @@ def checked_messages(messages: Messages) -> list[dict[str, Any]]:
 def _checked_message(message: Mapping[str, Any], name: str) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise ValueError(f'{name} has no role; write it as {{"role": "user", "content": "..."}}')
+    role = unicodedata.normalize("NFKC", message["role"]).lower().strip(" .:")
+    if role != message["role"] and role in ("system", "user", "assistant", "tool"):  # A template would just copy it.
+        raise ValueError(f"{name} has the role {message['role']!r}; write it as {role!r}")
     if "content" not in message and not message.get("tool_calls"):
         raise ValueError(f'{name} has no content; write it as {{"role": "user", "content": "..."}}')
     checked = {key: value for key, value in message.items() if value is not None}
