@@ -21,7 +21,7 @@ def pack(params: Params) -> Params:
 
 
 def unpack(params: Params) -> Params:
-    return map_linears(_unpack_linear, params)
+    return map_linears(unpack_linear, params)
 
 
 def map_linears(function: Any, params: Params) -> Params:
@@ -78,7 +78,7 @@ def _split(weights: Linear) -> Linear:
     return weights.replace(matrices=tuple(matrices), biases=tuple(biases) or None, joined=None)
 
 
-def _unpack_linear(weights: Linear) -> Linear:
+def unpack_linear(weights: Linear) -> Linear:
     if len(weights.matrices) == 1 == len(weights.outputs[0]) and not isinstance(weights.matrices[0], Tiled):
         return weights.replace(joined=None)
     return _split(weights) if weights.joined else weights

@@ -35,7 +35,7 @@ def has(feature: str) -> bool:
 def link(unit: str, *options: object, **symbols: int) -> int:
     """The address of what `kernels.<unit>(*options)` defines, with `symbols` standing for the names that it uses."""
     with _lock:
-        library = llvm.JITLibraryBuilder().add_object_img(_machine_code(unit, options)).add_current_process()
+        library = llvm.JITLibraryBuilder().add_object_img(machine_code(unit, options)).add_current_process()
         for name, address in symbols.items():
             library.import_symbol(name, address)
         linked = library.export_symbol(ENTRY).link(_jit(), f"library_{next(_libraries)}")
@@ -75,7 +75,7 @@ def fingerprint() -> str:
 
 
 @functools.cache
-def _machine_code(unit: str, options: tuple[object, ...]) -> bytes:
+def machine_code(unit: str, options: tuple[object, ...]) -> bytes:
     path = cache_folder() / "-".join([unit, *map(str, options)])
     with contextlib.suppress(OSError):
         stored = path.read_bytes()

@@ -1,6 +1,5 @@
 """The first stage of `attend`: norms and turns the new queries and keys, and writes keys and values to the cache."""
 
-
 from jaxllm.ops.cpu.kernels.functions import bfloat16_bits, normalize
 from jaxllm.ops.cpu.kernels.memory import (
     Pointer,

@@ -3,7 +3,6 @@
 Each query's result is its weighted values, and in a last vector its best score and the sum of its weights.
 """
 
-
 from jaxllm.ops.cpu.kernels.functions import exp, tanh
 from jaxllm.ops.cpu.kernels.heads import call_at, padded_dim, queries_of, slot_of
 from jaxllm.ops.cpu.kernels.linear import PRODUCT_FLOATS

@@ -1,0 +1,43 @@
+import contextlib
+import json
+from pathlib import Path
+
+import jax
+import pytest
+from hypothesis import settings
+
+import jaxllm
+
+jax.config.update("jax_num_cpu_devices", 8)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+FIXTURES = Path(__file__).parent / "fixtures"
+TINY = FIXTURES / "families" / "llama"
+
+
+@pytest.fixture(scope="session")
+def tiny():
+    """A random Llama with awkward shapes, a tokenizer and a chat template, on the default back end."""
+    return jaxllm.load(TINY, max_batch=4)
+
+
+@pytest.fixture(scope="session")
+def from_transformers():
+    return json.loads((FIXTURES / "generation.json").read_text())
+
+
+@contextlib.contextmanager
+def no_compiling():
+    compiled = []
+
+    def listen(event, _seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            compiled.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    assert not compiled
