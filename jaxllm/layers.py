@@ -10,6 +10,8 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxllm.config import Activation, Rope
 from jaxllm.weights.nodes import Norm
 
+Affine = tuple[Float[Array, "batch kv_heads past"], Float[Array, "batch kv_heads past"]]  # Scales and zero points.
+
 ACTIVATIONS = {
     "silu": jax.nn.silu,
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
@@ -32,13 +34,22 @@ def normalize(x: Float[Array, "*rows width"], norm: Norm | None) -> Float[Array,
     return add_bias(x * jax.lax.rsqrt(square) * across(norm.scale.astype(jnp.float32) + norm.offset, x), norm.bias)
 
 
-def matmul(x: Float[Array, "*rows inputs"], weight: Float[Array, "outputs inputs"]) -> Float[Array, "*rows outputs"]:
-    """Multiply at the weight's precision."""
+def matmul(
+    x: Float[Array, "*rows inputs"], weight: Float[Array, "outputs inputs"], as_sum: bool = False
+) -> Float[Array, "*rows outputs"]:
+    """Multiply at the weight's precision. As a plain sum, XLA fuses it with whatever computes the weight."""
+
+    def product(x: Array) -> Array:
+        if not as_sum:
+            return _einsum("...i,oi->...o", x, weight)
+        factors = x.astype(weight.dtype)[..., None, :], jnp.expand_dims(weight, range(x.ndim - 1))
+        return jnp.multiply(*(factor.astype(jnp.float32) for factor in factors)).sum(-1)
+
     if weight.dtype != jnp.float16:
-        return _einsum("...i,oi->...o", x, weight)
+        return product(x)
     # Activations can pass float16's range, so large rows are scaled down for the product.
     shrink = jax.lax.stop_gradient(jnp.maximum(jnp.abs(x).max(-1, keepdims=True).astype(jnp.float32) / 2**15, 1))
-    return _einsum("...i,oi->...o", x / shrink, weight) * shrink
+    return product(x.astype(jnp.float32) / shrink) * shrink
 
 
 def activate(activation: Activation, gate: Float[Array, "*shape"], up: Array | float = 1.0) -> Float[Array, "*shape"]:
@@ -86,14 +97,28 @@ def attention(
     mask: Bool[Array, "batch time past"],
     scale: float | None = None,
     cap: float | None = None,
+    k_affine: Affine | None = None,
+    v_affine: Affine | None = None,
 ) -> Float[Array, "batch time heads dim"]:
-    """Grouped-query attention at the precision of `k` and `v`. `scale` is `dim ** -0.5` by default."""
+    """Grouped-query attention at the precision of `k` and `v`. `scale` is `dim ** -0.5` by default.
+
+    Where `k` and `v` are codes, their scales and zero points apply to the products, so they are never decoded.
+    """
     batch, time, _, dim = q.shape
-    scores = _einsum("btkgd,bkpd->bkgtp", q.reshape(batch, time, k.shape[1], -1, dim), k)
+    groups = q.reshape(batch, time, k.shape[1], -1, dim)
+    scores = _einsum("btkgd,bkpd->bkgtp", groups, k)
+    if k_affine:
+        gain, zero = (x[:, :, None, None] for x in k_affine)
+        scores = gain * scores + zero * groups.sum(-1, keepdims=True).transpose(0, 2, 3, 1, 4)
     scores = soft_cap(scores * (dim**-0.5 if scale is None else scale), cap)
     # A finite floor keeps a padding row, which may see nothing, from turning into NaN.
     shares = jax.nn.softmax(jnp.where(mask[:, None, None], scores, jnp.finfo(jnp.float32).min))
-    return _einsum("bkgtp,bkpd->bkgtd", shares, v).transpose(0, 3, 1, 2, 4).reshape(q.shape)
+    if v_affine:
+        gain, zero = (x[:, :, None, None] for x in v_affine)
+        mixed = _einsum("bkgtp,bkpd->bkgtd", gain * shares, v) + (zero * shares).sum(-1, keepdims=True)
+    else:
+        mixed = _einsum("bkgtp,bkpd->bkgtd", shares, v)
+    return mixed.transpose(0, 3, 1, 2, 4).reshape(q.shape)
 
 
 def soft_cap(x: Float[Array, "*shape"], cap: float | None) -> Float[Array, "*shape"]:
@@ -107,7 +132,7 @@ def sinusoids(positions: Int[Array, "batch time"], width: int) -> Float[Array, "
 
 
 def add_bias(x: Float[Array, "*rows width"], bias: Float[Array, " width"] | None) -> Float[Array, "*rows width"]:
-    return x if bias is None else x + across(bias, x)
+    return x if bias is None else x + across(bias, x).astype(x.dtype)
 
 
 def across(vector: Float[Array, " width"], x: Float[Array, "*rows width"]) -> Float[Array, "*ones width"]:

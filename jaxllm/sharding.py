@@ -1,15 +1,16 @@
 """Shardings, derived from logical axes. An axis that does not divide is replicated."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxllm.config import Config
 
 Axes = Sequence[str | None]
 MESH_AXIS = {"batch": "data"} | dict.fromkeys(["vocab", "hidden", "expert_hidden", "heads", "kv_heads"], "model")
+CACHE_AXES = ("batch", "kv_heads")
 
 
 def sharding(mesh: Mesh, config: Config, axes: Axes, *shapes: Sequence[int]) -> NamedSharding:
@@ -26,7 +27,17 @@ def sharding(mesh: Mesh, config: Config, axes: Axes, *shapes: Sequence[int]) -> 
             divides &= config.heads % devices == 0 and 0 in (config.kv_heads % devices, devices % config.kv_heads)
         return name if divides and devices > 1 else None
 
-    return NamedSharding(mesh, PartitionSpec(*(mesh_axis(index, axis) for index, axis in enumerate(axes))))
+    names = [mesh_axis(index, axis) for index, axis in enumerate(axes)]
+    while names and names[-1] is None:  # As jit spells its results; another spelling would compile again.
+        names.pop()
+    return NamedSharding(mesh, PartitionSpec(*names))
+
+
+def tensor_sharding(mesh: Mesh, config: Config, axes: Axes, tensor: Any) -> NamedSharding:
+    """The sharding of an array, or of every part of a quantised matrix."""
+    # A shard of a padded matrix would not start at its share of the inputs.
+    axes = axes[:-1] if getattr(tensor, "padding", 0) else axes
+    return sharding(mesh, config, axes, *(part.shape for part in jax.tree.leaves(tensor)))
 
 
 def constrain(tree: Any, mesh: Mesh | None, config: Config, axes: Axes = ()) -> Any:
@@ -34,3 +45,21 @@ def constrain(tree: Any, mesh: Mesh | None, config: Config, axes: Axes = ()) -> 
     if mesh is None:
         return tree
     return jax.tree.map(lambda x: jax.lax.with_sharding_constraint(x, sharding(mesh, config, axes, x.shape)), tree)
+
+
+def by_row(function: Callable[..., Any], mesh: Mesh | None, config: Config, batch: int) -> Callable[..., Any]:
+    """Let each device run `function` on whole rows of its arguments, with no exchange inside it."""
+    if mesh is None:
+        return function
+    rows = sharding(mesh, config, ["batch"], [batch]).spec
+    return jax.shard_map(function, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False)
+
+
+def whole_shards(batch: int, mesh: Mesh | None) -> int:
+    """The next batch that the data axis divides. Its spare rows cost a device less than replicating the others."""
+    return batch + -batch % (mesh.shape.get("data", 1) if mesh else 1)
+
+
+def automatic(mesh: Any) -> Any:
+    """The same mesh, with axes whose shardings the compiler works out."""
+    return mesh and mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))

@@ -1,11 +1,12 @@
 """The KV cache: a store of keys and one of values per layer, and a length per row."""
 
-import functools
 from typing import Any, Literal, Protocol
 
 import jax
 import jax.numpy as jnp
 from flax import struct
+from jax.core import Tracer
+from jax.sharding import NamedSharding
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int
 
@@ -14,7 +15,7 @@ from jaxllm.cache.span import Span
 from jaxllm.cache.store import STORED, Store
 from jaxllm.cache.table import claim, own_slots
 from jaxllm.config import Config
-from jaxllm.sharding import sharding
+from jaxllm.sharding import CACHE_AXES, sharding
 from jaxllm.weights.tiled import LANES, tile_count
 
 # "tokens" stores a token's key in one run. "tiles" transposes keys and pads values for the CPU kernel's vectors.
@@ -57,9 +58,9 @@ class KVCache(struct.PyTreeNode):
             return jnp.zeros(shape, dtype, device=backend.mesh and sharding(backend.mesh, config, axes, shape))
 
         def store(shape: tuple[int, ...]) -> Store:
-            heads, axes = (batch, config.kv_heads), ("batch", "kv_heads")
-            affine = zeros((*heads, values[0]), jnp.uint32, *axes) if name == "int8" else None
-            return Store(zeros((*heads, *shape), STORED[name], *axes), affine, name, dim)
+            heads = (batch, config.kv_heads)
+            affine = zeros((*heads, values[0]), jnp.uint32, *CACHE_AXES) if name == "int8" else None
+            return Store(zeros((*heads, *shape), STORED[name], *CACHE_AXES), affine, name, dim)
 
         layers = tuple((store(keys), store(values)) for _ in range(config.layers))
         return cls(layers, zeros((batch,), jnp.int32), zeros((batch,), bool), None, capacity)
@@ -80,14 +81,17 @@ class KVCache(struct.PyTreeNode):
         self, counts: Int[Array, " rows"], time: int, slots: Int[Array, " rows"] | None = None
     ) -> tuple[Span, "KVCache"]:
         """Make room for new tokens, which each layer then writes. A row that does not fit takes none and is flagged."""
-        rows: Any = slice(None) if slots is None else slots
-        starts = self.lengths.at[rows].get(mode="fill", fill_value=0)
+        starts = self.lengths if slots is None else self.lengths.at[slots].get(mode="fill", fill_value=0)
         fits = starts + counts <= self.capacity
         span = Span.create(starts, jnp.where(fits, counts, 0), time)
-        lengths = self.lengths.at[rows].add(span.counts, mode="drop")
+
+        def by_slot(values: Array) -> Array:
+            return values if slots is None else jnp.zeros(self.batch, values.dtype).at[slots].set(values, mode="drop")
+
+        lengths = self.lengths + by_slot(span.counts)
         table = None if self.table is None else claim(self.table, self.lengths, lengths, time)
-        cache = self.replace(lengths=lengths, overflowed=self.overflowed.at[rows].max(~fits, mode="drop"), table=table)
-        return span.replace(slots=slots, table=None if table is None else table[rows]), cache
+        cache = self.replace(lengths=lengths, overflowed=self.overflowed | by_slot(~fits), table=table)
+        return span.replace(slots=slots, table=table if table is None or slots is None else table[slots]), cache
 
     def trim(self, lengths: ArrayLike | list[int]) -> "KVCache":
         """Drop each row's tokens past its length; a longer length changes nothing. No key or value is copied."""
@@ -126,14 +130,16 @@ class KVCache(struct.PyTreeNode):
         )
 
     def __repr__(self) -> str:
-        lengths = "traced" if isinstance(self.lengths, jax.core.Tracer) else self.lengths.tolist()  # type: ignore
+        lengths = "traced" if isinstance(self.lengths, Tracer) else self.lengths.tolist()
         return (
             f"KVCache({len(self.layers)} layers, {self.layers[0][0].dtype}, layout={self.layout!r}, "
             f"capacity={self.capacity}, lengths={lengths}, {self.nbytes:,} bytes)"
         )
 
 
-@functools.partial(jax.jit, static_argnums=1)
 def _padded(array: Array, leading: tuple[int, ...]) -> Array:
     shape = leading + array.shape[len(leading) :]
-    return jnp.pad(array, [(0, new - old) for new, old in zip(shape, array.shape, strict=True)])
+    widths = tuple((0, new - old) for new, old in zip(shape, array.shape, strict=True))
+    shards = None if isinstance(array, Tracer) else array.sharding
+    kept = isinstance(shards, NamedSharding) and shape[0] % (len(array) // shards.shard_shape(array.shape)[0]) == 0
+    return jax.jit(jnp.pad, static_argnums=1, out_shardings=shards if kept else None)(array, widths)

@@ -7,6 +7,7 @@ from jaxtyping import Array, Float, UInt32
 
 from jaxllm.backend import CacheType
 from jaxllm.cache.span import Span
+from jaxllm.layers import Affine
 from jaxllm.weights.tiled import LANES
 
 # XLA's CPU back end widens a whole buffer of 16-bit floats in order to write into it, so they are stored as bits.
@@ -35,15 +36,28 @@ class Store(struct.PyTreeNode):
     def write(self, new: Float[Array, "batch time heads dim"], span: Span) -> "Store":
         # A scatter is one dynamic_update_slice per token that, unlike it, drops padding and never clamps.
         at = jnp.where(span.live, span.positions, self.capacity)
+
+        def head(store: Store, new: Array, at: Array, *slot: Array) -> Store:
+            data, affine = _encode(new, self.dtype)
+            where = jnp.s_[at // LANES, :, at % LANES] if self.transposed else jnp.s_[at, : self.dim]
+            return store.replace(
+                data=store.data.at[*slot, *where].set(data, mode="drop"),
+                affine=None if store.affine is None else store.affine.at[*slot, at].set(affine, mode="drop"),
+            )
+
+        # Mapped axes tell the compiler that each device writes only its own heads and rows.
+        if span.slots is None and span.table is None:
+            return jax.vmap(jax.vmap(head, (0, 1, 1)))(self, new, jnp.broadcast_to(at[..., None], new.shape[:3]))
         slot = span.rows[:, None] if span.table is None else jnp.take_along_axis(span.table, at, 1, mode="clip")
-        data, affine = _encode(new, self.dtype)
-        where = jnp.s_[slot, :, at // LANES, :, at % LANES] if self.transposed else jnp.s_[slot, :, at, : self.dim]
-        return self.replace(
-            data=self.data.at[where].set(data, mode="drop"),
-            affine=None if self.affine is None else self.affine.at[slot, :, at].set(affine, mode="drop"),
-        )
+        return jax.vmap(head, (1, 2, None, None), 1)(self, new, at, slot)
 
     def read(self, span: Span) -> Float[Array, "batch heads capacity dim"]:
+        data, affine = self.read_encoded(span)
+        return data if affine is None else affine[0][..., None] * data.astype(jnp.float32) + affine[1][..., None]
+
+    def read_encoded(self, span: Span) -> tuple[Array, Affine | None]:
+        """Floats, or int8 codes with their scales and zero points."""
+
         def rows(array: Array) -> Array:
             if span.table is None:
                 return array if span.slots is None else array.at[span.slots].get(mode="clip")
@@ -54,9 +68,9 @@ class Store(struct.PyTreeNode):
             data = data.swapaxes(3, 4).reshape(*data.shape[:2], self.capacity, self.dim)
         data = rows(data[..., : self.dim])
         if self.affine is None:
-            return data.view(self.dtype)
-        scale, zero = jnp.split(rows(self.affine)[..., None].view(jnp.bfloat16).astype(jnp.float32), 2, axis=-1)
-        return scale * data.astype(jnp.float32) + zero
+            return data.view(self.dtype), None
+        both = rows(self.affine)
+        return data, ((both << 16).view(jnp.float32), (both >> 16 << 16).view(jnp.float32))
 
 
 def _encode(new: Float[Array, "*rows dim"], dtype: CacheType) -> tuple[Array, UInt32[Array, "*rows"] | None]:

@@ -1,5 +1,6 @@
 """The one-token loop, which `generate_tokens` and the engine share."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -10,11 +11,13 @@ from jaxtyping import Array, Float, Int
 
 from jaxllm.cache.kv import KVCache
 from jaxllm.decoding.steps import Lengths, Tokens, extend, prefill
+from jaxllm.model import explicit
 from jaxllm.model.decoder import logits_of
 from jaxllm.model.params import Params
 from jaxllm.ops.sample import sample
 from jaxllm.sampling import SamplerState, Sampling
 from jaxllm.sampling.reference import Allowed
+from jaxllm.sharding import by_row
 
 
 class Rollout(struct.PyTreeNode):
@@ -42,11 +45,13 @@ def generate_tokens(params: Params, tokens: Tokens, lengths: Any, sampling: Samp
     if config.positions == "learned" and capacity > config.context:
         raise ValueError(f"{capacity} tokens are more than the {config.context} positions that this model has")
     logits, cache = prefill(params, tokens, lengths, KVCache.create(params, len(tokens), capacity))
-    return _roll_out(params, logits, cache, tokens, sampling.with_default_eos(config.eos_ids), max_new_tokens)
+    return _roll_out(params, logits, cache, tokens, sampling.with_default_eos(config.eos_ids), steps=max_new_tokens)
 
 
-@functools.partial(jax.jit, static_argnums=5)
-def _roll_out(params: Params, logits: Array, cache: KVCache, prompt: Tokens, sampling: Sampling, steps: int) -> Rollout:
+@explicit.jit
+def _roll_out(
+    params: Params, logits: Array, cache: KVCache, prompt: Tokens, sampling: Sampling, *, steps: int
+) -> Rollout:
     state = SamplerState.create(sampling, prompt, cache.lengths, params.config.vocab).replace(done=cache.lengths == 0)
     token, state, rollout = draw(params, logits, sampling, state, Rollout.empty(len(prompt), steps), 0)
     return run(params, cache, state, token, sampling, rollout, 1, steps)[2]
@@ -87,10 +92,16 @@ def draw(
     allowed: Allowed | None = None,
 ) -> tuple[Lengths, SamplerState, Rollout]:
     """Sample a token for each row, and record it as step `index`."""
-    limit, backend = params.config.drawable, params.backend
-    token, logprob, advanced = sample(logits, sampling, state, allowed=allowed, limit=limit, backend=backend)
-    step = {"tokens": token, "logprobs": logprob}
-    if top := rollout.top_ids.shape[-1]:
-        step["top_logprobs"], step["top_ids"] = jax.lax.top_k(jax.nn.log_softmax(logits), top)
+    config, local, top = params.config, dataclasses.replace(params.backend, mesh=None), rollout.top_ids.shape[-1]
+
+    def rows(logits: Array, sampling: Sampling, state: SamplerState, allowed: Allowed | None) -> Any:
+        token, logprob, state = sample(logits, sampling, state, allowed=allowed, limit=config.drawable, backend=local)
+        step = {"tokens": token, "logprobs": logprob}
+        if top:
+            step["top_logprobs"], step["top_ids"] = jax.lax.top_k(jax.nn.log_softmax(logits), top)
+        return token, state, step
+
+    # One gather of the logits is cheaper than an exchange for each of the sampler's sums.
+    token, advanced, step = by_row(rows, params.backend.mesh, config, len(logits))(logits, sampling, state, allowed)
     step = {name: jax.lax.dynamic_update_index_in_dim(getattr(rollout, name), x, index, 1) for name, x in step.items()}
     return token, advanced, rollout.replace(lengths=rollout.lengths + (~state.done).astype(jnp.int32), **step)

@@ -7,10 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxllm.cache.kv import KVCache
 from jaxllm.cache.span import Span
+from jaxllm.model import explicit
 from jaxllm.model.decoder import Hidden, logits_of, run_layers
 from jaxllm.model.params import Params
 
@@ -34,7 +36,7 @@ def forward(
 
     With `output_hidden_states` it gives `(logits, states)`: the embedding, then each layer's output before any norm.
     """
-    return _forward(params, *_whole(params, tokens, lengths, prefix_lengths), output_hidden_states)
+    return _forward(params, *_whole(params, tokens, lengths, prefix_lengths), hidden_states=output_hidden_states)
 
 
 def token_logprobs(
@@ -86,34 +88,37 @@ def score_targets(
     def block(inputs: tuple[Array, Array, Array]) -> tuple[Array, Array]:
         x, targets, live = inputs
         logits = logits_of(params, x, live)
-        chosen = jnp.take_along_axis(logits, targets[:, None], axis=1)[:, 0]
-        return jnp.where(live, chosen - jax.nn.logsumexp(logits, axis=1), 0), live & (chosen == logits.max(axis=1))
+        chosen = jnp.take_along_axis(logits, targets[..., None], axis=-1)[..., 0]
+        return jnp.where(live, chosen - jax.nn.logsumexp(logits, axis=-1), 0), live & (chosen == logits.max(axis=-1))
+
+    # A block has a few positions of every row, so that all devices of a data axis share in it.
+    batch, time = live.shape
+    size = max(min(time, SCORED_AT_ONCE // batch), 1)
 
     def blocks(array: Array) -> Array:
-        rows, size = array.reshape(live.size, *array.shape[2:]), max(min(live.size, SCORED_AT_ONCE), 1)
-        rows = jnp.pad(rows, [(0, -live.size % size)] + [(0, 0)] * (rows.ndim - 1))
-        return rows.reshape(len(rows) // size, size, *rows.shape[1:])
+        array = jnp.pad(array, [(0, 0), (0, -time % size)] + [(0, 0)] * (array.ndim - 2))
+        return array.reshape(batch, array.shape[1] // size, size, *array.shape[2:]).swapaxes(0, 1)
 
     results = jax.lax.map(block, (blocks(x), blocks(targets), blocks(live)))
-    return jax.tree.map(lambda result: result.reshape(-1)[: live.size].reshape(live.shape), results)
+    return jax.tree.map(lambda result: jax.lax.collapse(result.swapaxes(0, 1), 1)[:, :time], results)
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _forward(params: Params, tokens: Tokens, span: Span, output_hidden_states: bool) -> Any:
+@functools.partial(explicit.jit, axes=["batch"])
+def _forward(params: Params, tokens: Tokens, span: Span, *, hidden_states: bool) -> Any:
     states, _ = run_layers(params, tokens, span)
     outputs = logits_of(params, states[-1], span.live), tuple(states)
     outputs = jax.tree.map(lambda x: jnp.where(span.live[..., None], x, 0), outputs)
-    return outputs if output_hidden_states else outputs[0]
+    return outputs if hidden_states else outputs[0]
 
 
-@jax.jit
+@explicit.jit
 def _token_logprobs(params: Params, tokens: Tokens, span: Span) -> Float[Array, "batch time-1"]:
     states, _ = run_layers(params, tokens, span)
     live = span.live[:, 1:]
     return score_targets(params, states[-1][:, :-1], jnp.where(live, tokens[:, 1:], 0), live)[0]
 
 
-@jax.jit
+@explicit.jit
 def _prefill(params: Params, tokens: Tokens, counts: Lengths, cache: KVCache) -> tuple[Array, KVCache]:
     prefixes = jnp.where(params.config.prefix_lm & (cache.lengths == 0), counts, 0)
     x, span, cache = extend(params, tokens, counts, cache, prefixes=prefixes)
@@ -129,15 +134,20 @@ def _whole(params: Params, tokens: Any, lengths: Any, prefixes: Any) -> tuple[To
     batch, time = tokens.shape
     if config.positions == "learned" and time > config.context:
         raise ValueError(f"{time} tokens are more than the {config.context} positions that this model has")
-    lengths, prefixes = (
-        _array(x) + np.zeros(batch, np.int32) for x in (time if lengths is None else lengths, prefixes)
-    )
+    lengths = _per_row("lengths", time if lengths is None else lengths, batch)
     if isinstance(lengths, np.ndarray) and not (0 <= lengths.min() <= lengths.max() <= time):
         raise ValueError(f"lengths must be from 0 to the {time} tokens of a row; got {lengths.tolist()}")
     if isinstance(tokens, np.ndarray) and isinstance(lengths, np.ndarray):
         check_ids(tokens[np.arange(time) < lengths[:, None]], config.vocab)
-    span = Span.create(np.zeros(batch, np.int32), lengths.astype(np.int32), time)  # type: ignore
-    return tokens.astype(np.int32), span.replace(prefixes=prefixes.astype(np.int32))
+    span = Span.create(np.zeros(batch, np.int32), lengths, time)  # type: ignore
+    return tokens.astype(np.int32), span.replace(prefixes=_per_row("prefix_lengths", prefixes, batch))
+
+
+def _per_row(name: str, values: Any, batch: int) -> Any:
+    values = _array(values)
+    if values.shape not in ((), (1,), (batch,)) or not jnp.issubdtype(values.dtype, jnp.integer):
+        raise ValueError(f"{name} must be one integer or {batch} of them; got {values.dtype} {list(values.shape)}")
+    return values.astype(np.int32) + np.zeros(batch, np.int32)
 
 
 def check_ids(ids: Any, vocab: int) -> None:
@@ -149,7 +159,6 @@ def check_ids(ids: Any, vocab: int) -> None:
 def _array(x: Any) -> Any:
     """On the host if its values can be read there."""
     unreadable = (
-        isinstance(leaf, jax.core.Tracer) or not getattr(leaf, "is_fully_addressable", True)
-        for leaf in jax.tree.leaves(x)
-    )  # type: ignore
+        isinstance(leaf, Tracer) or not getattr(leaf, "is_fully_addressable", True) for leaf in jax.tree.leaves(x)
+    )
     return jnp.asarray(x) if any(unreadable) else np.asarray(x)

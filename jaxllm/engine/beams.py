@@ -11,6 +11,7 @@ from jaxllm.engine import programs
 from jaxllm.engine.request import Request
 from jaxllm.engine.scheduler import LOOKAHEAD, Scheduler
 from jaxllm.engine.slots import MIN_CAPACITY, Slots, bucket
+from jaxllm.sharding import whole_shards
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,8 @@ def search(scheduler: Scheduler, searches: list[Search]) -> None:
     searches = [search for search in searches if not search.request.finished]
     at_once = max(scheduler.max_batch // searches[0].width, 1) if searches else 1
     for first in range(0, len(searches), at_once):
-        _search_together(scheduler, searches[first : first + at_once])
+        with jax.set_mesh(None):
+            _search_together(scheduler, searches[first : first + at_once])
 
 
 def _search_together(scheduler: Scheduler, searches: list[Search]) -> None:
@@ -79,7 +81,9 @@ def _search_together(scheduler: Scheduler, searches: list[Search]) -> None:
         return min(bucket(longest + steps, MIN_CAPACITY), scheduler.max_context)
 
     budget = max(search.request.budget for search in searches)
-    slots = Slots(params, bucket(len(searches)) * width, capacity(min(budget, LOOKAHEAD)))
+    slots = Slots(
+        params, whole_shards(bucket(len(searches)) * width, params.backend.mesh), capacity(min(budget, LOOKAHEAD))
+    )
     leaders = range(0, len(searches) * width, width)
     for leader, search in zip(leaders, searches, strict=True):
         slots.assign(leader, search.request, 0)

@@ -79,4 +79,4 @@ def _checked_mesh(mesh: Mesh | str | None) -> Mesh | None:
         return Mesh(np.array(jax.devices()), ("model",))
     if not isinstance(mesh, Mesh) or not set(mesh.axis_names) <= {"data", "model"}:
         raise ValueError(f'mesh is {mesh!r}, but must be "auto" or a Mesh with the axes "data" and/or "model"')
-    return Mesh(mesh.devices, mesh.axis_names)  # With automatic axes, whatever the user's mesh has.
+    return mesh

@@ -11,6 +11,7 @@ from jaxllm.backend import Backend
 from jaxllm.config import Config
 from jaxllm.engine.placing import place
 from jaxllm.engine.scheduler import Scheduler
+from jaxllm.model.explicit import with_automatic_axes
 from jaxllm.model.packing import unpack
 from jaxllm.model.params import Params, named
 from jaxllm.text.tokenizer import Tokenizer
@@ -27,9 +28,10 @@ class Model:
     hf_config: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        self.scheduler = Scheduler(self.packed, self.max_batch, self.max_context)
+        params = with_automatic_axes(self.packed)
+        self.scheduler = Scheduler(params, self.max_batch, self.max_context)
         # Drafts are made in the middle of another scheduler's step, which may be this model's own.
-        self.draft_scheduler = Scheduler(self.packed, self.max_batch, self.max_context)
+        self.draft_scheduler = Scheduler(params, self.max_batch, self.max_context)
 
     @property
     def config(self) -> Config:

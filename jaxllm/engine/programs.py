@@ -16,12 +16,17 @@ from jaxllm.decoding.steps import Lengths, Tokens, extend, score_targets
 from jaxllm.model.params import Params
 from jaxllm.sampling import SamplerState, Sampling
 from jaxllm.sampling.reference import Allowed
-from jaxllm.sharding import constrain
+from jaxllm.sharding import CACHE_AXES, constrain
 
 MAX_BURST = 16  # Tokens that one call can give a row.
 
-# Lets a step's kernels be launched as one CUDA graph, however few they are.
-GPU_OPTIONS = {"xla_gpu_graph_min_graph_size": 1}
+GPU_OPTIONS = {
+    # A whole burst, with its loop and its branches, is launched as one CUDA graph.
+    "xla_gpu_graph_min_graph_size": 1,
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE,DYNAMIC_SLICE_FUSION",
+    # XLA would join small matrices that share an input by copying them in every step.
+    "xla_gpu_dot_merger_threshold_mb": 0,
+}
 
 
 def _program(function: Callable[..., Any]) -> Any:
@@ -34,7 +39,7 @@ def _program(function: Callable[..., Any]) -> Any:
         place = functools.partial(constrain, mesh=params.backend.mesh, config=params.config)
         rest = place(cache.replace(layers=()))
         return (
-            rest.replace(layers=place(cache.layers, axes=("batch", "kv_heads"))),
+            rest.replace(layers=place(cache.layers, axes=CACHE_AXES)),
             place(state, axes=("batch",)),
             place(result),
         )
@@ -111,6 +116,9 @@ def blank_state(backend: Any, config: Any, slots: int) -> SamplerState:
     return constrain(state, backend.mesh, config, ("batch",))
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def copy_slot(array: Array, source: int, target: int) -> Array:
-    return array.at[target].set(array[source])
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+def copy_slot(backend: Any, config: Any, array: Array, source: int, target: int) -> Array:
+    # A single index becomes a slice, for which devices would exchange every slot. Two stay a gather.
+    times = 2 if backend.mesh else 1
+    copied = array.at[jnp.full(times, target)].set(array[jnp.full(times, source)])
+    return constrain(copied, backend.mesh, config, CACHE_AXES)

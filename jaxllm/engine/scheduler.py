@@ -12,6 +12,7 @@ from jaxllm.engine.programs import MAX_BURST
 from jaxllm.engine.request import Request
 from jaxllm.engine.slots import MIN_CAPACITY, Slots, bucket
 from jaxllm.model.params import Params
+from jaxllm.sharding import whole_shards
 
 LOOKAHEAD = 512  # New tokens that room is made for in advance.
 
@@ -48,7 +49,8 @@ class Scheduler:
                     if ready():
                         return
                     self._driver = me
-                self._step()
+                with jax.set_mesh(None):  # The caller's mesh need not be the model's.
+                    self._step()
             finally:
                 with self._turn:
                     if self._driver is me:
@@ -100,10 +102,8 @@ class Scheduler:
     def _make_room(self, arrivals: list[Request]) -> Slots:
         needs = [len(request.tokens) + min(request.remaining, LOOKAHEAD) for request in arrivals]
         needs += [len(request.tokens) + min(request.remaining, MAX_BURST) for request in self.running.values()]
-        count, capacity = (
-            min(bucket(len(needs)), self.max_batch),
-            min(bucket(max(needs), MIN_CAPACITY), self.max_context),
-        )
+        count = whole_shards(min(bucket(len(needs)), self.max_batch), self.params.backend.mesh)
+        capacity = min(bucket(max(needs), MIN_CAPACITY), self.max_context)
         if self.slots and not self.running and self._is_wasteful(self.slots, count, capacity, arrivals):
             self.slots = None
         self.slots = self.slots or Slots(self.params, count, capacity)

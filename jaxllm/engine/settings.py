@@ -66,7 +66,7 @@ def prepare(model: Model, prompt: Any, /, **given: Any) -> Job:
         eos = settings.get("eos_token_id", model.config.eos_ids)
         columns = {name: column(name) for name in PER_ROW}
         sampling = Sampling.create(count, vocab=model.config.vocab, eos_token_id=eos, seed=0, **columns)
-        sampling = sampling.replace(seed=_seeds(settings.get("seed"), len(prompts), copies))
+        sampling = sampling.replace(seed=_seeds(model, settings.get("seed"), len(prompts), copies))
         _check_combination(settings, given, greedy=not sampling.temperature.any())
         rows = zip(repeated(encoded), repeated(prompts), budgets, strict=True)
         for index, (tokens, source, budget) in enumerate(rows):
@@ -112,13 +112,13 @@ def _check_combination(settings: dict[str, Any], given: dict[str, Any], greedy: 
         raise ValueError("schema does not work with min_new_tokens; leave one of them out")
 
 
-def _seeds(seed: Any, prompts: int, copies: int) -> np.ndarray:
+def _seeds(model: Model, seed: Any, prompts: int, copies: int) -> np.ndarray:
     seeds = listed(seed)
     if len(seeds) == 1:
         words = seed_words(seed, prompts * copies)
     else:
         words = np.concatenate([seed_words(one, copies) for one in per_row("seed", seed, prompts)])
-    if None in seeds and jax.process_count() > 1:
+    if None in seeds and model.backend.mesh and model.backend.mesh.is_multi_process:
         words = multihost_utils.broadcast_one_to_all(words)
     return np.asarray(words)
 

@@ -1,5 +1,6 @@
 """The engine's memory on the device: a cache and a sampler state with one slot per running sequence."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -11,6 +12,7 @@ from jaxllm.engine import programs
 from jaxllm.engine.request import Request
 from jaxllm.model.params import Params
 from jaxllm.sampling import Sampling
+from jaxllm.sharding import whole_shards
 
 MIN_CAPACITY = 256
 MIN_CHUNK = 32
@@ -44,7 +46,8 @@ class Slots:
                 self.assign(slot, request, len(self.held[slot]))
 
     def copy(self, source: int, target: int) -> None:
-        layers = jax.tree.map(lambda array: programs.copy_slot(array, source, target), self.cache.layers)
+        copy = functools.partial(programs.copy_slot, self.params.backend, self.params.config)
+        layers = jax.tree.map(lambda array: copy(array, source, target), self.cache.layers)
         self.cache, self.held[target] = self.cache.replace(layers=layers), list(self.held[source])
 
     def assign(self, slot: int, request: Request, kept: int) -> None:
@@ -69,6 +72,7 @@ class Slots:
         time = bucket(self.unfed(slots[0]) + whole, MIN_CHUNK, factor=4)
         time = time if whole else min(time, self.chunk)
         batch = 1 if len(slots) == 1 else max(min(self.chunk // time, len(self.held)), 1)
+        batch = whole_shards(batch, self.params.backend.mesh)
         slots = [slot for slot in slots if not whole or self.unfed(slot) < time][:batch]
         tokens, targets = np.zeros((batch, time), np.int32), np.full((batch, time), -1, np.int32)
         rows = np.full((batch, 4), [len(self.held), 0, 0, 0], np.int32)

@@ -25,8 +25,11 @@ def attend(
         q *= across(heads.query_gains(), q)
     if cache:
         cache = cache[0].write(k, span), cache[1].write(v, span)
-        k, v = (store.read(span) for store in cache)
+        (k, k_affine), (v, v_affine) = (store.read_encoded(span) for store in cache)
+        if k_affine:  # Codes are exact in bfloat16, while a share times a scale can be too small for float16.
+            k, v = (x.astype("bfloat16" if heads.dtype == "bfloat16" else "float32") for x in (k, v))
     else:
+        k_affine = v_affine = None
         k, v = (jnp.where(span.live[..., None, None], x, 0).swapaxes(1, 2).astype(heads.dtype) for x in (k, v))
-    mixed = attention(q, k, v, span.mask(k.shape[2], heads.window), heads.scale, heads.cap)
+    mixed = attention(q, k, v, span.mask(k.shape[2], heads.window), heads.scale, heads.cap, k_affine, v_affine)
     return mixed.reshape(qkv[0].shape), cache

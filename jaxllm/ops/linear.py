@@ -8,8 +8,10 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxllm.layers import activate, add_bias, matmul, normalize
 from jaxllm.ops.cpu import linear as cpu
 from jaxllm.weights.nodes import Linear, Norm
-from jaxllm.weights.quantized import Matrix, dense
+from jaxllm.weights.quantized import Matrix, Quantized, dense
 from jaxllm.weights.tiled import Tiled
+
+FEW_ROWS = 4  # Up to these, decoding a quantised matrix for each row is less work than writing it out once.
 
 
 def linear(
@@ -50,7 +52,7 @@ def projections(
             return cpu.linear(x, matrix, weights.dtype, norm, bias, live, experts)
         if experts is not None:
             return _by_expert(normalize(x, norm), matrix, experts, weights.dtype)
-        return add_bias(matmul(normalize(x, norm), dense(matrix, weights.dtype)), bias)
+        return add_bias(_times(normalize(x, norm), matrix, weights.dtype), bias)
 
     products = map(product, weights.matrices, weights.biases or [None] * len(weights.matrices))
     joined = zip(products, weights.outputs, strict=True)
@@ -61,6 +63,10 @@ def embed(weights: Linear, tokens: Int[Array, "*rows"]) -> Float[Array, "*rows w
     return dense(weights.matrices[0][tokens], jnp.float32)
 
 
+def _times(x: Float[Array, "*rows inputs"], matrix: Matrix, dtype: str) -> Float[Array, "*rows outputs"]:
+    return matmul(x, dense(matrix, dtype), as_sum=isinstance(matrix, Quantized) and x.size <= FEW_ROWS * x.shape[-1])
+
+
 def _by_expert(x: Float[Array, "*rows inputs"], stack: Matrix, experts: Int[Array, "*rows"], dtype: str) -> Array:
     """Sort the rows into blocks that share an expert, so that only chosen experts are read."""
     count, chosen = stack.shape[0], experts.reshape(-1)
@@ -68,8 +74,8 @@ def _by_expert(x: Float[Array, "*rows inputs"], stack: Matrix, experts: Int[Arra
     blocks = min(len(chosen), len(chosen) // size + count)
     ranks = jnp.cumsum(jax.nn.one_hot(chosen, count, dtype=jnp.int32), axis=0)
     needed = -(-ranks[-1] // size)
-    places = (jnp.cumsum(needed) - needed)[chosen] * size + ranks[jnp.arange(len(chosen)), chosen] - 1
+    places = (jnp.cumsum(needed) - needed)[chosen] * size + ranks[jnp.arange(len(chosen), dtype=jnp.int32), chosen] - 1
     rows = jnp.zeros((blocks * size, x.shape[-1]), x.dtype).at[places].set(x.reshape(len(chosen), -1))
     owners = jnp.zeros(blocks, jnp.int32).at[places // size].set(chosen)
-    y = jax.lax.map(lambda b: matmul(b[0], dense(stack[b[1]], dtype)), (rows.reshape(blocks, size, -1), owners))
+    y = jax.lax.map(lambda b: _times(b[0], stack[b[1]], dtype), (rows.reshape(blocks, size, -1), owners))
     return y.reshape(blocks * size, -1)[places].reshape(*experts.shape, -1)
