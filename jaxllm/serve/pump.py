@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -15,12 +16,13 @@ from jaxllm.engine.scheduler import Scheduler
 from jaxllm.serve.errors import ApiError
 
 MAX_QUEUE = 256  # Sequences that may wait for a slot.
+GATHER_SECONDS = 0.05
 
 News = dict[Request, list[Piece]]
 
 
 class Pump:
-    """Everything but `_drive` and the callbacks runs on the event loop."""
+    """The public methods run on the event loop."""
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
@@ -89,6 +91,7 @@ class Pump:
         while not self._closing:
             self._work.wait()
             self._work.clear()
+            self._gather()
             try:
                 scheduler.run_until(lambda: self._closing or scheduler.idle)
             except BaseException as error:  # Such as a panic in a Rust library. Nobody may be left waiting.
@@ -96,6 +99,12 @@ class Pump:
                     request.fail(RuntimeError(type(error).__name__).with_traceback(error.__traceback__))
                     if request.on_progress:
                         request.on_progress()
+
+    def _gather(self) -> None:
+        """Requests that arrived together are prefilled together. A lone one does not wait."""
+        scheduler, deadline = self.scheduler, time.monotonic() + GATHER_SECONDS
+        while 0 < len(scheduler.waiting) < min(self.sequences, scheduler.max_batch) and time.monotonic() < deadline:
+            time.sleep(0.001)
 
 
 def _take(given: dict[Request, int], streamed: bool) -> News:
