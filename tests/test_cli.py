@@ -249,16 +249,16 @@ def test_bench_relates_its_speeds_to_the_limits(run, model, monkeypatch):
 
     def generate(model, prompts, **settings):
         results.extend(jaxllm.generate(model, prompts, **settings))
-        now[0] += 0.001 * len(prompts[0]) + 0.01 * len(results[-1].tokens)
+        now[0] += 0.001 * (len(prompts[0]) - 1) + 0.01 * len(results[-1].tokens)
 
     monkeypatch.setattr(bench, "generate", generate)
     monkeypatch.setattr(bench, "time", types.SimpleNamespace(perf_counter=lambda: now[0]))
-    (report,) = records(run("bench", *MODEL, "--batch", 2, "--prompt-tokens", 90, "--new-tokens", 5, "--json")[1])
+    (report,) = records(run("bench", *MODEL, "--batch", 2, "--prompt-tokens", 91, "--new-tokens", 5, "--json")[1])
     (decode, prefill), limits = report["results"], report["limits"]
-    assert (decode["tokens_per_second"], prefill["tokens_per_second"]) == pytest.approx((200, 900))
+    assert (decode["tokens_per_second"], prefill["tokens_per_second"]) == pytest.approx((200, 910))
     assert decode["share_of_bandwidth"] * limits["bytes_per_second"] == pytest.approx(
         100 * bench.bytes_read(model.packed)
     )
     layers, head = 2 * 36 * (36 + 12 + 12 + 36 + 3 * 50), 301 * 36
-    assert prefill["share_of_arithmetic"] * limits["operations_per_second"] == pytest.approx(20 * (90 * layers + head))
+    assert prefill["share_of_arithmetic"] * limits["operations_per_second"] == pytest.approx(20 * (91 * layers + head))
     assert max(result.cached_tokens for result in results) <= 1

@@ -12,7 +12,7 @@ from typing import Any
 
 from jaxllm.cli.batch_input import BatchInput, Line
 from jaxllm.cli.batch_output import BatchOutput, Run, open_output
-from jaxllm.cli.console import as_record, complain, note, progress
+from jaxllm.cli.console import as_record, complain, counted, note, progress
 from jaxllm.cli.options import Loading, with_draft_model
 from jaxllm.cli.prompts import Framing
 from jaxllm.cli.replies import Stopwatch
@@ -70,8 +70,8 @@ def run_batch(
                     bar.clear()
                     complain("bad row", result["error"])
                 bar.update()
-    counts = [f"{results.rows:,} rows", f"{earlier:,} from before" * resume, f"{results.bad_rows:,} bad"]
-    note(", ".join([*filter(None, counts), f"{tokens:,} tokens", f"{tokens / stopwatch.seconds:,.1f} tokens/s"]))
+    counts = [counted(results.rows, "row"), f"{earlier:,} from before" * resume, f"{results.bad_rows:,} bad"]
+    note(", ".join([*filter(None, counts), counted(tokens, "token"), f"{tokens / stopwatch.seconds:,.1f} tokens/s"]))
     return 1 if results.bad_rows else 0
 
 

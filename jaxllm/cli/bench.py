@@ -16,7 +16,7 @@ def bench(
         list[int] | None, typer.Option(min=1, help="A batch size; 1 and 16 by default. Repeatable.")
     ] = None,
     new_tokens: Annotated[int, typer.Option(min=1, help="Tokens to decode in each row.")] = 64,
-    prompt_tokens: Annotated[int, typer.Option(min=1, help="Tokens to prefill, as far as they fit.")] = 512,
+    prompt_tokens: Annotated[int, typer.Option(min=1, help="Tokens to prefill.")] = 512,
     rounds: Annotated[int, typer.Option(min=1, help="Each figure is the median of so many runs.")] = 3,
     as_json: AsJson = False,
     loading: Loading,
@@ -28,7 +28,10 @@ def bench(
     model = loading.load()
     if not loading.verbose:
         note(repr(model))
-    prompt_tokens, products = min(prompt_tokens, model.max_context - 1), product_type(model.packed)
+    if model.max_context < 2:
+        raise ValueError("a context of one token has no room for a reply; raise --max-context")
+    prompt_tokens, new_tokens = (min(tokens, model.max_context - 1) for tokens in (prompt_tokens, new_tokens))
+    products = product_type(model.packed)
     limits = [measure(model.backend)]
     cases = {f"decode, batch {size}": time_decode(model, size, new_tokens, rounds) for size in batch or BATCHES}
     cases[f"prefill, {prompt_tokens} tokens"] = time_prefill(model, prompt_tokens, rounds)

@@ -57,6 +57,10 @@ def as_record(generation: "Generation") -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None or name == "text"}
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def note(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
 

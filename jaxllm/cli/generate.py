@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import jaxllm
-from jaxllm.cli.console import STDIN, as_record, note, read_text, show, write_json
+from jaxllm.cli.console import STDIN, as_record, counted, note, read_text, show, write_json
 from jaxllm.cli.options import AllSettings, AsJson, Loading, with_draft_model
 from jaxllm.cli.prompts import Framing
 from jaxllm.cli.replies import Stopwatch, follow
@@ -53,7 +53,7 @@ def generate(
         write_json(as_record(result))
     tokens = sum(len(result.tokens) for result in results)
     cut = " (length limit reached)" * any(result.finish_reason == "length" for result in results)
-    note(f"{tokens:,} token{'s' * (tokens != 1)}{cut}, {speed}")
+    note(f"{counted(tokens, 'token')}{cut}, {speed}")
     return 0
 
 

@@ -15,8 +15,6 @@ from jaxllm.engine.model import Model
 from jaxllm.model.params import Params, specs
 from jaxllm.weights.quantized import Quantized
 
-SHORT_PROMPT = 8  # Tokens that a timed reply follows.
-
 
 @dataclass(frozen=True)
 class Rates:
@@ -28,14 +26,8 @@ class Rates:
 
 
 def time_decode(model: Model, batch: int, tokens: int, rounds: int) -> Rates:
-    """Replies of `tokens + 1` tokens less replies of one, which leaves the prefill out."""
-    if SHORT_PROMPT + 1 + tokens > model.max_context:
-        room = model.max_context - SHORT_PROMPT - 1
-        raise ValueError(f"this model's context has room to time {room} new tokens, not {tokens}; ask for fewer")
-    first, whole = (_seconds(model, batch, SHORT_PROMPT, new, rounds) for new in (1, 1 + tokens))
-    if whole <= first:
-        raise ValueError(f"{tokens} new tokens are too few to time on this machine; ask for more")
-    steps = tokens / (whole - first)
+    """Replies of `tokens` tokens to prompts of one, which leaves nothing to prefill."""
+    steps = tokens / _seconds(model, batch, 1, tokens, rounds)
     return Rates(batch * steps, bytes_read(model.packed, batch) * steps, _operations(model, batch, batch) * steps)
 
 
