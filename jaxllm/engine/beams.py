@@ -8,8 +8,9 @@ import numpy as np
 
 from jaxllm.decoding.beams import Candidates
 from jaxllm.engine import programs
-from jaxllm.engine.request import Request
-from jaxllm.engine.scheduler import LOOKAHEAD, Scheduler
+from jaxllm.engine.request import NAN_LOGITS, Request
+from jaxllm.engine.room import LOOKAHEAD
+from jaxllm.engine.scheduler import Scheduler
 from jaxllm.engine.slots import MIN_CAPACITY, Slots, bucket
 from jaxllm.sharding import whole_shards
 
@@ -38,7 +39,7 @@ class Search:
             for token, score, logprob in zip(*options, strict=True)
         ]
         if any(math.isnan(logprob) for *_, logprob in ranked):
-            self.request.accept(0, math.nan, [])
+            raise ValueError(NAN_LOGITS)
         ranked.sort(key=lambda candidate: -candidate[0])
         parents, length, self.open = self.open, len(self.open[0].steps) + 1, []
         for rank, (score, parent, token, logprob) in enumerate(ranked):

@@ -1,6 +1,5 @@
 """`generate`, `stream` and `score`."""
 
-import math
 import sys
 from collections.abc import Generator
 from typing import Any
@@ -52,8 +51,6 @@ def score(model: Model, text_or_ids: Any, context: Any = None) -> Any:
     results = []
     for request in requests:
         logprobs = [logprob for logprob, _ in request.scores]
-        if any(map(math.isnan, logprobs)):
-            request.accept(0, math.nan, [])
         tokens = request.prompt[len(request.prompt) - len(logprobs) :]
         results.append(Score(tokens, logprobs, [is_greedy for _, is_greedy in request.scores]))
     return results[0] if single and single_context else results

@@ -11,6 +11,8 @@ from jaxllm.text.grammar import Grammar
 from jaxllm.text.stream import TextStream
 from jaxllm.text.tools import ToolCallStream
 
+NAN_LOGITS = "the model gave NaN logits; its weights are probably damaged, so fetch or save them again"
+
 
 class Drafter(Protocol):
     def propose(self, request: "Request", room: int) -> list[int]: ...
@@ -59,7 +61,7 @@ class Request:
 
     def accept(self, token: int, logprob: float, best: Best) -> None:
         if math.isnan(logprob):
-            raise ValueError("the model gave NaN logits; its weights are probably damaged, so fetch or save them again")
+            raise ValueError(NAN_LOGITS)
         ended = token in self.eos_ids
         if self.grammar and not ended:
             self.grammar.advance(token)
@@ -95,6 +97,11 @@ class Request:
             tool_calls=calls,
         )
         self.pieces.append(last)
+        self.finished = True
+
+    def finish_scoring(self) -> None:
+        if any(math.isnan(logprob) for logprob, _ in self.scores):
+            self.fail(ValueError(NAN_LOGITS))
         self.finished = True
 
     def fail(self, error: Exception) -> None:

@@ -15,7 +15,7 @@ class Generation:
     tokens: list[int]
     prompt_tokens: list[int]
     finish_reason: FinishReason
-    seed: int
+    seed: int = field(compare=False)
     logprobs: list[float] | None = None
     top_logprobs: list[Best] | None = None
     cached_tokens: int = field(default=0, compare=False)

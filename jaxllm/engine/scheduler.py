@@ -1,25 +1,25 @@
 """The slot scheduler. It has no thread of its own: whoever waits for a result takes the next step, for everyone."""
 
-import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 
 import jax
 
-from jaxllm.engine.prefixes import best_slot, reusable
+from jaxllm.engine.prefixes import best_slot
 from jaxllm.engine.programs import MAX_BURST
 from jaxllm.engine.request import Request
-from jaxllm.engine.slots import MIN_CAPACITY, Slots, bucket
+from jaxllm.engine.room import Room
+from jaxllm.engine.slots import Slots
 from jaxllm.model.params import Params
-from jaxllm.sharding import whole_shards
 
-LOOKAHEAD = 512  # New tokens that room is made for in advance.
+CURE = 'shorten the prompt, or load the model with kv_cache="int8"'
 
 
 class Scheduler:
     def __init__(self, params: Params, max_batch: int, max_context: int) -> None:
         self.params, self.max_batch, self.max_context = params, max_batch, max_context
+        self.room = Room(params, max_batch, max_context)
         self.waiting: deque[Request] = deque()
         self.slots: Slots | None = None
         # A burst reads a fixed amount of weights. That keeps it to some tens of milliseconds, alike on every host.
@@ -58,39 +58,57 @@ class Scheduler:
                         self._turn.notify_all()
 
     def _step(self) -> None:
-        involved: list[Request] = []
+        involved = list(self.running.values())
         try:
-            self._admit(involved)
-            if slots := self.slots:
+            if slots := self._admit(involved):
                 if unfed := [slot for slot in slots.requests if slots.unfed(slot)]:
                     slots.feed(unfed)
                 self._decode(slots)
                 self._release(slots)
+                if slots.damaged:
+                    self._start_over(involved)
         except BaseException as error:
-            # The donated cache may be gone. After an interrupt the requests carry on from their tokens.
-            self.slots = None
-            self.waiting.extendleft(request for request in reversed(involved) if request not in self.waiting)
-            if not isinstance(error, Exception) or not involved:
+            self._start_over(involved)  # The donated cache may be gone.
+            unfinished = [request for request in involved if not request.finished]
+            if not isinstance(error, Exception) or not unfinished:
                 raise
-            for request in involved:
-                request.fail(error)
+            # The likely cause is want of memory. Should it be another, the others fail in their turn.
+            max(unfinished, key=lambda request: len(request.tokens)).fail(error)
         finally:
             for request in involved:
                 if request.on_progress:
                     request.on_progress()
 
-    def _admit(self, involved: list[Request]) -> None:
-        involved += self.running.values()
+    def _start_over(self, requests: list[Request]) -> None:
+        """Drop the slots. The requests queue again, and carry on from the tokens that they have."""
+        self.slots = None
+        self.waiting.extendleft([r for r in reversed(requests) if not r.finished and r not in self.waiting])
+
+    def _admit(self, involved: list[Request]) -> Slots | None:
+        room, arrivals = self.room, []
         if self.slots:
             self._release(self.slots)
-        arrivals: list[Request] = []
+        if self.running and not room.fits(room.needed(self.slots, [])):
+            self._start_over(involved)
         while self.waiting and len(self.running) + len(arrivals) < self.max_batch:
-            involved.append(request := self.waiting.popleft())
+            request = self.waiting[0]
+            fits = request.finished or room.fits(room.needed(self.slots, [*arrivals, request]))
+            if not fits and (self.running or arrivals):
+                break
+            involved += [] if request in involved else [request]
+            self.waiting.popleft()
+            if not fits:
+                request.fail(ValueError(f"{len(request.tokens):,} tokens need more cache than fits in memory; {CURE}"))
             if not request.finished:
                 arrivals.append(request)
-        if not self.running and not arrivals:
-            return
-        slots = self._make_room(arrivals)
+        return self._seat(arrivals) if self.running or arrivals else None
+
+    def _seat(self, arrivals: list[Request]) -> Slots:
+        shape = self.room.needed(self.slots, arrivals)
+        if self.slots and not self.running and not self.room.is_worth_keeping(self.slots, shape, arrivals):
+            self.slots = None
+        slots = self.slots = self.slots or Slots(self.params, *shape)
+        slots.grow(*shape)
         for request in arrivals:
             slot, source, kept = best_slot(slots, request)
             if source != slot:
@@ -98,33 +116,13 @@ class Scheduler:
             slots.assign(slot, request, kept)
             if request.remaining == request.budget:
                 request.cached_tokens = kept
-
-    def _make_room(self, arrivals: list[Request]) -> Slots:
-        needs = [len(request.tokens) + min(request.remaining, LOOKAHEAD) for request in arrivals]
-        needs += [len(request.tokens) + min(request.remaining, MAX_BURST) for request in self.running.values()]
-        count = whole_shards(min(bucket(len(needs)), self.max_batch), self.params.backend.mesh)
-        capacity = min(bucket(max(needs), MIN_CAPACITY), self.max_context)
-        if self.slots and not self.running and self._is_wasteful(self.slots, count, capacity, arrivals):
-            self.slots = None
-        self.slots = self.slots or Slots(self.params, count, capacity)
-        self.slots.grow(count, capacity)
-        return self.slots
-
-    def _is_wasteful(self, slots: Slots, count: int, capacity: int, arrivals: list[Request]) -> bool:
-        """Whether slots left from earlier work would cost far more than new ones, and save little prefilling."""
-        present = slots.cache.batch * slots.cache.capacity
-        grown = max(count, slots.cache.batch) * max(capacity, slots.cache.capacity)
-        costly = grown > present or self.params.backend.attend.name == "xla"  # The kernel skips unused room.
-        if not costly or grown <= 4 * count * capacity:
-            return False
-        pairs = itertools.product(range(slots.cache.batch), arrivals)
-        return all(2 * reusable(slots, slot, request) < len(request.tokens) for slot, request in pairs)
+        return slots
 
     def _decode(self, slots: Slots) -> None:
-        ready = {slot: r for slot, r in slots.requests.items() if not slots.unfed(slot) and self._room(r) > 0}
+        ready = {slot: r for slot, r in slots.requests.items() if not slots.unfed(slot) and self._reach(r) > 0}
         if not ready:
             return
-        drafts = {slot: r.drafter.propose(r, self._room(r) - 1) if r.drafter else [] for slot, r in ready.items()}
+        drafts = {slot: r.drafter.propose(r, self._reach(r) - 1) if r.drafter else [] for slot, r in ready.items()}
         eager = any(r.grammar or (r.streamed and not r.pieces) for r in ready.values())
         rollout = slots.advance(drafts, 1 if eager else min(self._burst, *map(self._room, ready.values())))
         for slot, request in ready.items():
@@ -136,9 +134,8 @@ class Scheduler:
                         request.accept(token, logprob, list(zip(ids, logprobs, strict=True)))
             except ValueError as error:
                 request.fail(error)
-                slots.held[slot] = []
 
-    def _room(self, request: Request) -> int:
+    def _reach(self, request: Request) -> int:
         """How many tokens the next burst may add."""
         rope, room = self.params.config.rope, min(request.remaining, MAX_BURST)
         if rope and len(request.tokens) <= rope.long_after:  # LongRoPE turns every key anew once past this length.
@@ -148,7 +145,7 @@ class Scheduler:
     def _release(self, slots: Slots) -> None:
         for slot, request in list(slots.requests.items()):
             if request.scored_from is not None and not slots.unfed(slot):
-                request.finished = True
+                request.finish_scoring()
             if request.finished:
                 del slots.requests[slot]
             elif slots.long[slot] != slots.is_long(request):

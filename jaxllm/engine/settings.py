@@ -90,6 +90,8 @@ def _checked(model: Model, given: dict[str, Any]) -> dict[str, Any]:
         raise ValueError(f"{needs_text[0]} needs a tokenizer, and this model has none")
     if not isinstance(settings.get("chat_template_kwargs", {}), Mapping):
         raise ValueError("chat_template_kwargs must be a dict of the template's variables")
+    if taken := {"self", "messages", "tools", "tokenize"} & settings.get("chat_template_kwargs", {}).keys():
+        raise ValueError(f"chat_template_kwargs cannot set {taken.pop()!r}, which is not a variable of its own")
     return settings
 
 

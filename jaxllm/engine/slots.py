@@ -35,6 +35,7 @@ class Slots:
         self.held: list[list[int]] = [[] for _ in range(count)]  # The tokens in each slot's cache.
         self.requests: dict[int, Request] = {}
         self.long: dict[int, bool] = {}  # Whether a slot's keys were turned by LongRoPE's long frequencies.
+        self.damaged = False  # A NaN in the cache would outlive its request: no mask hides it from a product.
         self._sampling: Sampling | None = None
 
     def grow(self, count: int, capacity: int) -> None:
@@ -71,7 +72,9 @@ class Slots:
         whole = self.params.config.prefix_lm  # Such a prompt cannot be cut, and all its tokens see the last one.
         time = bucket(self.unfed(slots[0]) + whole, MIN_CHUNK, factor=4)
         time = time if whole else min(time, self.chunk)
-        batch = 1 if len(slots) == 1 else max(min(self.chunk // time, len(self.held)), 1)
+        # The CPU kernels skip padding, so there one program serves every number of rows above one.
+        batch = bucket(len(slots), factor=self.chunk if self.params.backend.linear.name == "numba" else 4)
+        batch = max(min(batch, self.chunk // time, len(self.held)), 1)
         batch = whole_shards(batch, self.params.backend.mesh)
         slots = [slot for slot in slots if not whole or self.unfed(slot) < time][:batch]
         tokens, targets = np.zeros((batch, time), np.int32), np.full((batch, time), -1, np.int32)
@@ -89,12 +92,12 @@ class Slots:
         arguments = self.lengths(), tokens, rows.T, targets if scored.any() else None
         self.cache, _, scores = programs.feed(self.params, self.cache, None, *arguments)
         self.cache.lengths.block_until_ready()  # Queued chunks could be neither cancelled nor interrupted.
+        scores = scores and jax.tree.map(np.asarray, scores)
+        self.damaged |= bool(scores and np.isnan(scores[0]).any())
         for row, slot in enumerate(slots):
             self.held[slot] += tokens[row, : min(self.unfed(slot), time)].tolist()
             if scores:
-                self.requests[slot].scores += zip(
-                    *(np.asarray(x)[row, scored[row]].tolist() for x in scores), strict=True
-                )
+                self.requests[slot].scores += zip(*(x[row, scored[row]].tolist() for x in scores), strict=True)
 
     def advance(self, drafts: dict[int, list[int]], steps: int) -> Rollout:
         """Decode these slots: for `steps` tokens, or, if any has a draft, for as far as that holds."""
@@ -108,11 +111,10 @@ class Slots:
         arguments = self.sampling(), rows, self._allowed(list(drafts))
         self.cache, self.state, rollout = programs.advance(self.params, self.cache, self.state, *arguments, top=top)
         rollout = jax.tree.map(np.asarray, rollout)
+        self.damaged |= bool(np.isnan(rollout.logprobs).any())
         for slot in drafts:
-            self.held[slot] += [
-                self.requests[slot].tokens[-1],
-                *rollout.tokens[slot, : rollout.lengths[slot] - 1].tolist(),
-            ]
+            fed_back = rollout.tokens[slot, : rollout.lengths[slot] - 1].tolist()
+            self.held[slot] += [self.requests[slot].tokens[-1], *fed_back]
         return rollout
 
     def lengths(self) -> np.ndarray:
