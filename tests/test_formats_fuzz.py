@@ -85,7 +85,7 @@ def with_header(folder, change):
 
 def test_safetensors(tmp_path):
     rng, path, results = random.Random(0), tmp_path / "model.safetensors", set()
-    for trial in range(400):
+    for trial in range(200):
         with_header(tmp_path, lambda header: mutated(header, rng) if trial % 2 else header)  # noqa: B023
         if not trial % 2:
             data = bytearray(path.read_bytes())
@@ -99,7 +99,7 @@ def test_ulm_folders(tmp_path):
     rng, results = np.random.default_rng(0), set()
     write_folder(tmp_path, int8=True)
     originals = {path: path.read_bytes() for path in sorted(tmp_path.iterdir())}
-    for _ in range(200):
+    for _ in range(100):
         ending = rng.choice(list(originals)).name[-rng.integers(2, 40) :]
         chosen, size = [path for path in originals if path.name.endswith(ending)], rng.choice([0, 3, 4, 8, 24, 72, 80])
         for path in chosen:

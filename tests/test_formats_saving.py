@@ -18,7 +18,7 @@ from safetensors.numpy import load_file
 import jaxllm
 from jaxllm.formats import open_checkpoint, write_checkpoint
 from jaxllm.model.params import specs
-from jaxllm.weights.quantized import Quantized, cut_planes
+from jaxllm.weights.quantized import Quantized, cut_planes, dense
 
 ROOT = Path(__file__).parent.parent
 FAMILIES = ROOT / "tests" / "fixtures" / "families"
@@ -81,6 +81,21 @@ def test_quantised_tensors_are_kept_or_exported_as_floats(tmp_path):
     write_checkpoint(open_checkpoint(tmp_path), tmp_path, "hf")
     np.testing.assert_array_equal(open_checkpoint(tmp_path).read("layers.0.up"), up.dequantize())
     assert not (tmp_path / "weights").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", sorted(FAMILIES.parent.glob("gguf/*.gguf")), ids=lambda path: path.stem)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_gguf_file_converts_to_both_formats(path, tmp_path):
+    source = open_checkpoint(path)
+    write_checkpoint(source, tmp_path)
+    assert contents(open_checkpoint(tmp_path)) == contents(source)
+    exact = dataclasses.replace(source, config=dataclasses.replace(source.config, dtype="float32"))
+    write_checkpoint(exact, tmp_path, "hf")
+    exported = open_checkpoint(tmp_path)
+    for name in "head", "layers.0.k", "layers.0.down", "layers.0.ffn_norm":
+        expected = dense(jax.tree.map(np.asarray, source.read(name)), "float32")
+        np.testing.assert_array_equal(exported.read(name), expected)
 
 
 def test_orbax_itself_restores_the_weights(tmp_path):

@@ -105,7 +105,7 @@ def test_logits_match_a_plain_reading(tmp_path, int8, backend):
             np.testing.assert_allclose(np.asarray(ours)[row, : len(tokens)], expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("backend", ["xla", "numba"])
+@pytest.mark.parametrize("backend", [pytest.param("xla", marks=pytest.mark.slow), "numba"])
 def test_cached_decoding_matches_the_whole_sequence(tmp_path, backend):
     write_folder(tmp_path)
     params = jaxllm.load(tmp_path, backend=backend).packed

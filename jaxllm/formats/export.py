@@ -60,6 +60,7 @@ def _hf_config(checkpoint: Checkpoint) -> dict[str, Any]:
         "tie_word_embeddings": config.tied_head,
         "dtype": config.dtype,
         "torch_dtype": config.dtype,
+        "pad_token_id": checkpoint.hf_config.get("pad_token_id"),  # A family's default may lie past the vocabulary.
     }
     if _essence(parse_config(hf_config)) != _essence(config):
         raise ValueError("The model differs from the transformers config it came with. Save it with format='orbax'.")
