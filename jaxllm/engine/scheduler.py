@@ -124,7 +124,7 @@ class Scheduler:
             return
         drafts = {slot: r.drafter.propose(r, self._reach(r) - 1) if r.drafter else [] for slot, r in ready.items()}
         eager = any(r.grammar or (r.streamed and not r.pieces) for r in ready.values())
-        rollout = slots.advance(drafts, 1 if eager else min(self._burst, *map(self._room, ready.values())))
+        rollout = slots.advance(drafts, 1 if eager else min(self._burst, *map(self._reach, ready.values())))
         for slot, request in ready.items():
             fields = rollout.tokens, rollout.logprobs, rollout.top_ids, rollout.top_logprobs
             steps = zip(*(field[slot, : rollout.lengths[slot]].tolist() for field in fields), strict=True)

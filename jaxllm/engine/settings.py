@@ -146,7 +146,6 @@ def _drafter(model: Model, draft: Any) -> Drafts | None:
     if not isinstance(draft, Model):
         raise ValueError(f'draft is {draft!r}, but must be "ngram" or a Model')
     if draft.config.vocab != model.config.vocab:
-        raise ValueError(
-            f"the draft model has {draft.config.vocab} tokens and this one {model.config.vocab}; they must share a vocabulary"
-        )
+        sizes = f"{draft.config.vocab} tokens and this one {model.config.vocab}"
+        raise ValueError(f"the draft model has {sizes}; they must share a vocabulary")
     return ModelDrafts(draft.draft_scheduler)

@@ -175,8 +175,6 @@ class ChatBody(Body):
     def _settings(self, model: Model) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs; set that to true", "top_logprobs")
-        if taken := {"self", "messages", "tools", "tokenize"} & set(self.chat_template_kwargs or ()):
-            raise ApiError(400, f"chat_template_kwargs cannot set {min(taken)}; leave it out", "chat_template_kwargs")
         budgets = self.max_completion_tokens, self.max_tokens, model.defaults.get("max_new_tokens"), model.max_context
         return super()._settings(model) | {
             "max_new_tokens": next(budget for budget in budgets if budget is not None),

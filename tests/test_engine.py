@@ -1,0 +1,362 @@
+"""`generate`, `stream`, `score` and `Chat` over the scheduler."""
+
+import dataclasses
+import json
+import random
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+from conftest import FIXTURES, TINY, no_compiling
+
+import jaxllm
+from jaxllm import Chat, generate, score, stream
+from jaxllm.engine.slots import Slots
+from jaxllm.formats import open_checkpoint
+
+FREE = {"eos_token_id": [], "max_new_tokens": 12}
+
+
+def ids(count, seed=0):
+    return np.random.default_rng(seed).integers(3, 290, count).tolist()
+
+
+def greedy_by_whole_passes(model, prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        padded = np.pad(tokens, (0, len(prompt) + count - len(tokens)))[None]
+        tokens.append(
+            int(
+                np.asarray(jaxllm.forward(model.params, padded, [len(tokens)]))[
+                    0, len(tokens) - 1, : model.config.drawable
+                ].argmax()
+            )
+        )
+    return tokens[len(prompt) :]
+
+
+def altered(change, **options):
+    checkpoint = open_checkpoint(TINY)
+    return jaxllm.load(
+        dataclasses.replace(checkpoint, read=lambda name: change(name, np.array(checkpoint.read(name)))), **options
+    )
+
+
+@pytest.fixture(scope="module", params=["auto", "xla"])
+def model(request, tiny):
+    return tiny if request.param == "auto" else jaxllm.load(TINY, backend="xla", max_batch=4)
+
+
+def test_more_ragged_prompts_than_slots_each_give_their_own_tokens(model):
+    prompts, budgets = [ids(n, n) for n in (2, 9, 1, 700, 33, 2, 130)], [12, 3, 30, 5, 0, 1, 12]
+    results = generate(model, prompts, eos_token_id=[], max_new_tokens=budgets)
+    assert [result.prompt_tokens for result in results] == prompts
+    assert [result.tokens for result in results] == [
+        greedy_by_whole_passes(model, *pair) for pair in zip(prompts, budgets, strict=True)
+    ]
+    assert {result.finish_reason for result in results} == {"length"} and model.scheduler.idle
+
+
+def test_generate_tokens_is_one_scan_with_the_engines_tokens(model):
+    prompts, settings = [ids(2), ids(9)], {"temperature": 0.9, "seed": [5, 2**40], "repetition_penalty": 2.0}
+    arguments = model.packed, *jaxllm.pad(prompts), jaxllm.Sampling.create(2, **settings)
+    rollout = jaxllm.generate_tokens(*arguments, 12)
+    for row, result in enumerate(generate(model, prompts, max_new_tokens=12, logprobs=True, **settings)):
+        assert rollout.tokens[row, : rollout.lengths[row]].tolist() == result.tokens
+        np.testing.assert_allclose(rollout.logprobs[row, : len(result.tokens)], result.logprobs, atol=1e-4)
+    assert str(jax.make_jaxpr(jaxllm.generate_tokens, static_argnums=4)(*arguments, 12)).count(" scan[") == 1
+
+
+def test_the_kernels_give_the_same_bits_alone_in_a_batch_and_from_a_cached_prefix():
+    model, prompt = jaxllm.load(TINY, dtype="bfloat16", max_batch=4), ids(600)
+    if model.backend.attend.name != "numba":
+        pytest.skip("XLA's rounding depends on shapes")
+    alone = generate(model, prompt, **FREE, logprobs=True)
+    model.scheduler.slots = None
+    assert generate(model, [ids(5), prompt, ids(77, 1)], **FREE, logprobs=True)[1].logprobs == alone.logprobs
+    assert generate(model, prompt + alone.tokens[:5], **FREE, logprobs=True).logprobs[:7] == alone.logprobs[5:]
+
+
+def test_either_end_token_ends_the_reply(tmp_path, tiny):
+    tokens = generate(tiny, "a b", **FREE).tokens
+    folder = shutil.copytree(TINY, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, tokens[3]]}))
+    result = generate(jaxllm.load(folder), "a b")
+    assert (result.tokens, result.finish_reason) == (tokens[: tokens.index(tokens[3]) + 1], "stop")
+    assert result.text == generate(tiny, "a b", eos_token_id=[], max_new_tokens=len(result.tokens) - 1).text
+    assert generate(tiny, "a b", logit_bias={2: 100}, min_new_tokens=4).tokens[4:] == [2]
+
+
+@pytest.mark.parametrize("prompt", ["Once", [{"role": "user", "content": "héllo"}]], ids=["text", "chat"])
+def test_pieces_join_to_the_generation_with_and_without_a_stop_string(tiny, prompt):
+    settings = {"eos_token_id": [], "max_new_tokens": 60, "temperature": 1.0, "seed": 3, "top_logprobs": 3}
+    whole = generate(tiny, prompt, **settings)
+    stop = whole.text[20:23]
+    stopped = generate(tiny, prompt, **settings, stop=[stop, "never this"])
+    assert (stopped.text, stopped.finish_reason) == (whole.text[: whole.text.index(stop)], "stop")
+    for result, extra in (whole, {}), (stopped, {"stop": stop}):
+        pieces = list(stream(tiny, prompt, **settings, **extra))
+        assert "".join(piece.text for piece in pieces) == result.text
+        assert [token for piece in pieces for token in piece.tokens] == result.tokens
+        assert [piece.finish_reason for piece in pieces] == [None] * (len(pieces) - 1) + [result.finish_reason]
+
+
+def test_logprobs_come_before_any_setting(model):
+    result = generate(model, ids(5), **FREE, temperature=2.0, seed=0, repetition_penalty=3.0, top_logprobs=4)
+    table = np.asarray(jax.nn.log_softmax(jaxllm.forward(model.params, [ids(5) + result.tokens])))[0, 4:-1]
+    np.testing.assert_allclose(result.logprobs, table[range(12), result.tokens], atol=1e-4)
+    for best, row in zip(result.top_logprobs, table, strict=True):
+        np.testing.assert_allclose(best, [(token, row[token]) for token in np.argsort(-row)[:4]], atol=1e-4)
+
+
+def test_seeds(tiny):
+    copies = generate(tiny, "a", **FREE, temperature=1.0, seed=7, num_return_sequences=3)
+    assert copies[0].seed == 7 and len({tuple(copy.tokens) for copy in copies}) == 3
+    mixed = generate(tiny, ["b", "c", "a"], **FREE, temperature=[0, 1.0, 1.0], seed=[None, None, copies[2].seed])
+    assert mixed[2].tokens == copies[2].tokens
+    assert generate(tiny, "c", **FREE, temperature=1.0, seed=mixed[1].seed).tokens == mixed[1].tokens
+    streamed = {
+        p.index: p.generation for p in stream(tiny, "a", **FREE, temperature=1.0, seed=7, num_return_sequences=3)
+    }
+    assert [streamed[index] for index in range(3)] == copies
+
+
+def test_a_new_seed_setting_or_length_compiles_nothing(model):
+    model.scheduler.slots = None
+    generate(model, ids(5), max_new_tokens=3)
+    with no_compiling():
+        generate(model, ids(20, 1), max_new_tokens=40, temperature=0.5, top_k=7, top_p=0.9, seed=2**63, logprobs=True)
+        generate(model, ids(9, 2), max_new_tokens=9, logit_bias={5: 1, 6: 2}, frequency_penalty=1, eos_token_id=[4, 5])
+        list(stream(model, "text", max_new_tokens=5, stop="x"))
+
+
+def test_a_full_context_ends_with_length_and_a_longer_prompt_is_refused():
+    model = jaxllm.load(TINY, max_context=20)
+    result = generate(model, ids(15), eos_token_id=[])
+    assert (result.tokens, result.finish_reason) == (greedy_by_whole_passes(model, ids(15), 5), "length")
+    assert generate(model, ids(15), eos_token_id=[]) == result and generate(model, ids(20)).tokens == []
+    with pytest.raises(ValueError, match=r"21 tokens.* 20"):
+        generate(model, ids(21))
+
+
+def test_the_cache_and_the_slots_grow_under_a_running_request(tiny):
+    settings = {"eos_token_id": [], "max_new_tokens": 900, "temperature": 1.0, "seed": 1, "frequency_penalty": 0.3}
+    tiny.scheduler.slots = None
+    pieces = stream(tiny, ids(3, 5), **settings | {"max_new_tokens": 100})
+    head = [next(pieces) for _ in range(10)]
+    long, _ = generate(tiny, [ids(3, 5), ids(400)], **settings)
+    assert [piece.tokens[0] for piece in [*head, *pieces]] == long.tokens[:100]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "settings", "message"),
+    [
+        ("", {}, "empty"),
+        ([], {}, "empty"),
+        (["a", ""], {}, "empty"),
+        (None, {}, "must be text"),
+        ([1, 2.5], {}, "must be text"),
+        ([1, 301], {}, "301"),
+        ([1, -4], {}, "-4"),
+        ([1, 2**40], {}, str(2**40)),
+        ("a", {"logit_bias": {999: 1}}, "999"),
+        ("a", {"eos_token_id": [2, 777]}, "777"),
+        ("a", {"temprature": 1}, "'temprature'; did you mean temperature"),
+        (["a", "b"], {"top_p": [1, 1.5]}, "top_p is 1.5 in row 1"),
+        (["a", "b"], {"top_k": [1, 2, 3]}, "3 values for a batch of 2"),
+        ("a", {"max_new_tokens": -1}, "max_new_tokens is -1"),
+        ("a", {"top_logprobs": 21}, "top_logprobs is 21"),
+        ("a", {"num_return_sequences": 2}, "greedy"),
+        ("a", {"num_beams": 2, "temperature": 1}, "num_beams does not work with a temperature"),
+        ("a", {"num_beams": 2, "num_return_sequences": 3}, "at most 2"),
+        ("a", {"length_penalty": 2}, "num_beams"),
+        ([{"role": "user", "content": "a"}], {"chat_template_kwargs": {"tokenize": False}}, "tokenize"),
+        ("a", {"draft": "small"}, "ngram"),
+        ("a", {"tools": [{"name": "f"}]}, "messages"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_runs(tiny, prompt, settings, message):
+    for call in generate, stream:
+        with pytest.raises(ValueError, match=message):
+            call(tiny, prompt, **settings)
+    assert tiny.scheduler.idle and len(generate(tiny, "a", **FREE).tokens) == 12
+
+
+@pytest.mark.parametrize(
+    "options", [{"dtype": "int8"}, {"kv_cache": "int4"}, {"max_batch": 0}, {"backend": "c"}, {"quantise": 1}], ids=str
+)
+def test_a_wrong_option_of_load_is_named(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        jaxllm.load(TINY, **options)
+
+
+def test_the_pure_layer_names_an_id_out_of_range(tiny):
+    for call in jaxllm.forward, lambda *given: jaxllm.generate_tokens(*given, None, jaxllm.Sampling.create(1), 2):
+        with pytest.raises(ValueError, match="301"):
+            call(tiny.params, [[1, 301]])
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"backend": "xla"}, {"quantize": "int8", "dtype": "bfloat16", "kv_cache": "int8"}], ids=str
+)
+def test_nan_logits_fail_their_own_request_alone(options):
+    def poison(name, tensor):
+        if name == "embedding":
+            tensor[200, 3] = np.nan
+        return tensor
+
+    model = altered(poison, max_batch=1, **options)
+    good = generate(model, [1, 5], **FREE, logit_bias={200: -100})
+    for call in generate, score, lambda *given: generate(*given, num_beams=2):
+        with pytest.raises(ValueError, match="NaN"):
+            call(model, [1, 7, 7, 7, 7, 200, 7])
+        assert generate(model, [1, 5], **FREE, logit_bias={200: -100}).tokens == good.tokens
+
+
+@pytest.mark.parametrize("backend", ["auto", "xla"])
+def test_float16_survives_a_residual_of_1e5(backend):
+    def enlarge(name, tensor):
+        return tensor / np.abs(tensor).max() * 3e4 if name == "layers.0.down" else tensor
+
+    exact, half = (altered(enlarge, dtype=dtype, backend=backend).packed for dtype in ("float32", "float16"))
+    logits, states = jaxllm.forward(exact, [ids(9)], output_hidden_states=True)
+    assert np.abs(states[1]).max() > 1e5
+    np.testing.assert_allclose(jaxllm.forward(half, [ids(9)]), logits, atol=0.02)
+
+
+def test_spare_rows_of_the_head_are_never_drawn(model):
+    spare = dict.fromkeys(range(model.tokenizer.size, model.config.vocab), 100)
+    assert spare and max(generate(model, "a", **FREE, logit_bias=spare).tokens) < model.tokenizer.size
+
+
+def test_a_model_without_a_tokenizer_takes_ids():
+    model = jaxllm.load(dataclasses.replace(open_checkpoint(TINY), tokenizer=None))
+    assert generate(model, np.array([1, 2]), **FREE).text is None
+    with pytest.raises(ValueError, match="no tokenizer"):
+        generate(model, "a")
+
+
+def test_closing_a_stream_frees_its_slot(tiny):
+    model = dataclasses.replace(tiny, max_batch=1)
+    pieces = stream(model, "a", eos_token_id=[], max_new_tokens=900)
+    next(pieces)
+    (request,) = model.scheduler.running.values()
+    pieces.close()
+    assert generate(model, "b", **FREE).tokens == generate(tiny, "b", **FREE).tokens
+    assert len(request.tokens) < 40 and model.scheduler.idle
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
+def test_the_model_is_usable_after_a_step_is_cut_short(tiny, monkeypatch, error):
+    settings = {"eos_token_id": [], "max_new_tokens": 80, "temperature": 1.0, "seed": 1, "presence_penalty": 2}
+    expected, pieces, advance = generate(tiny, "a", **settings), stream(tiny, "a", **settings), Slots.advance
+    next(pieces)
+
+    def interrupted(*arguments):
+        advance(*arguments)
+        raise error
+
+    with monkeypatch.context() as patch, pytest.raises(error):
+        patch.setattr(Slots, "advance", interrupted)
+        generate(tiny, "b")
+    if error is KeyboardInterrupt:
+        assert list(pieces)[-1].generation == expected
+    assert generate(tiny, "a", **settings) == expected and tiny.scheduler.idle
+
+
+def test_requests_wait_for_memory_and_only_one_that_can_never_fit_fails(tiny):
+    model, settings = dataclasses.replace(tiny), {"eos_token_id": [], "max_new_tokens": 30}
+    model.scheduler.room.tokens = 512
+    prompts = [ids(9), ids(300), ids(5), ids(7), ids(2)]
+    pieces = stream(model, prompts, **settings)
+    first = next(pieces)
+    with pytest.raises(ValueError, match="600 tokens need more cache"):
+        generate(model, ids(600), **settings)
+    assert model.scheduler.slots.cache.batch * model.scheduler.slots.cache.capacity <= 512
+    results = {piece.index: piece.generation for piece in [first, *pieces]}
+    assert [results[index] for index in range(5)] == generate(tiny, prompts, **settings)
+
+
+def test_a_long_prompt_stalls_a_stream_for_one_chunk_at_most(tiny, monkeypatch):
+    calls, feed, advance = [], Slots.feed, Slots.advance
+    pieces = stream(tiny, "a", eos_token_id=[], max_new_tokens=200)
+    next(pieces)
+    monkeypatch.setattr(Slots, "feed", lambda *arguments: (calls.append("feed"), feed(*arguments))[1])
+    monkeypatch.setattr(Slots, "advance", lambda *arguments: (calls.append("advance"), advance(*arguments))[1])
+    generate(tiny, ids(1000, 9), max_new_tokens=1)
+    pieces.close()
+    assert calls == ["feed", "advance"] * (len(calls) // 2) and len(calls) >= 2
+
+
+def test_the_longest_prefix_in_any_slot_is_reused(model):
+    model.scheduler.slots, shared = None, ids(100, 3)
+    generate(model, [[*shared[:10], 1], [*shared, 2, 2]], **FREE)
+    results = generate(model, [[*shared, 1], [*shared[:70], 1], [0, 1]], **FREE)
+    assert [result.cached_tokens for result in results] == [100, 70, 0]
+    assert all(r.tokens == greedy_by_whole_passes(model, r.prompt_tokens, 12) for r in results)
+
+
+def test_chat_prefills_only_the_new_turn(tiny):
+    chat = Chat(tiny, system="Be brief. " * 20)
+    first = chat.send("One", **FREE)
+    *_, last = chat.stream("Two", **FREE)
+    assert last.generation.cached_tokens >= len(first.prompt_tokens) - 1
+    assert [message["content"] for message in chat.messages[1:]] == ["One", first.text, "Two", last.generation.text]
+    assert generate(dataclasses.replace(tiny), chat.messages[:-1], **FREE).tokens == last.generation.tokens
+    with pytest.raises(ValueError, match="top_p"):
+        chat.send("Three", top_p=7)
+    assert len(chat.messages) == 5
+
+
+def test_score_follows_token_logprobs_across_chunks_contexts_and_cached_prefixes(model):
+    tokens = ids(700, 4)
+    expected = np.asarray(jaxllm.token_logprobs(model.params, [tokens]))[0]
+    whole, short, single = score(model, [tokens, tokens[:9], tokens[:1]])
+    tail = score(model, tokens[600:], context=tokens[:600])
+    assert (whole.tokens, tail.tokens, single.tokens) == (tokens[1:], tokens[600:], [])
+    for result, part in (whole, expected), (short, expected[:8]), (tail, expected[599:]):
+        np.testing.assert_allclose(result.logprobs, part, atol=1e-4)
+    assert all(score(model, greedy_by_whole_passes(model, ids(2), 12), context=ids(2)).is_greedy)
+
+
+def test_longrope_turns_the_keys_anew_when_the_reply_passes_the_original_context():
+    model = jaxllm.load(FIXTURES / "families" / "phi3", dtype="float32")
+    prompt = [token % model.config.drawable for token in ids(model.config.rope.long_after - 4)]
+    for _ in range(2):
+        assert generate(model, prompt, **FREE).tokens == greedy_by_whole_passes(model, prompt, 12)
+
+
+@pytest.mark.parametrize("requests", [200, pytest.param(5000, marks=pytest.mark.slow)])
+def test_mixed_requests_from_32_threads_get_their_own_answers(tiny, requests):
+    def case(number):
+        sampling = {"temperature": number % 3 / 2, "seed": number, "repetition_penalty": 1 + number % 2}
+        return ids(40, number % 5)[: 1 + number], {"max_new_tokens": 1 + number % 23, **sampling}
+
+    expected = [generate(tiny, prompt, **settings) for prompt, settings in map(case, range(40))]
+
+    def client(seed):
+        rng = random.Random(seed)
+        number, kind = rng.randrange(40), rng.choice(["generate", "stream", "cancel", "bad"])
+        prompt, settings = case(number)
+        if kind == "bad":
+            with pytest.raises(ValueError, match="-1"):
+                generate(tiny, [*prompt, -1])
+        elif kind == "cancel":
+            assert next(stream(tiny, prompt, **settings)).tokens == expected[number].tokens[:1]
+        else:
+            result = (
+                generate(tiny, prompt, **settings)
+                if kind == "generate"
+                else list(stream(tiny, prompt, **settings))[-1].generation
+            )
+            assert result == expected[number]
+
+    with ThreadPoolExecutor(32) as pool:
+        list(pool.map(client, range(requests)))
+        arrays = len(jax.live_arrays())
+        with no_compiling():
+            list(pool.map(client, range(100)))
+    generate(tiny, "a", max_new_tokens=1)
+    assert tiny.scheduler.idle and len(jax.live_arrays()) <= arrays + 20
