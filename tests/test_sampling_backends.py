@@ -146,18 +146,18 @@ each_backend = pytest.mark.parametrize("backend", list(BACKENDS)[1:])
 @pytest.mark.parametrize(
     ("seeds", "batch", "vocab", "limit", "dtype", "masked"),
     [
-        (1, 13, 1201, 1190, "float32", False),
-        slow(7, 13, 1201, 1190, "float32", False),  # Each setting with each shape.
-        slow(1, 13, 8, 8, "float16", True),
-        slow(1, 9, 5003, 5003, "bfloat16", True),
-        slow(1, 2, 50_257, 50_000, "float32", False),
-        slow(1, 1, 262_144, 262_144, "bfloat16", False),
+        ([4], 13, 1201, 1190, "float32", False),  # Some of these rows overflow the GPU's shortlists.
+        slow(range(7), 13, 1201, 1190, "float32", False),  # Each setting with each shape.
+        slow([1], 13, 8, 8, "float16", True),
+        slow([1], 13, 5003, 5003, "bfloat16", True),
+        slow([1], 2, 50_257, 50_000, "float32", False),
+        slow([1], 1, 262_144, 262_144, "bfloat16", False),
     ],
 )
 def test_backend_draws_what_the_reference_draws(backend, seeds, batch, vocab, limit, dtype, masked):
     if "interpreted" not in backend:  # Compiled code has time for every case at every size.
-        seeds, batch = (3, 35) if batch > 1 else (13, 1)
-    for seed in range(1, 1 + seeds):
+        seeds, batch = (range(3), 35) if batch > 1 else (range(13), 1)
+    for seed in seeds:
         logits, sampling, state, allowed = problem(seed, batch, vocab, jnp.dtype(dtype), masked)
         token, logprob = run(backend, logits, sampling, state, allowed, limit)
         close = [run("reference", logits, nudged(sampling, f), state, allowed, limit)[0] for f in (1, 0.9999, 1.0001)]
