@@ -54,11 +54,14 @@ def _round(chunks: Float[Array, "chunks 32"], bits: int) -> tuple[UInt8[Array, "
 
     high, low = weights.max(0), weights.min(0)
     largest = jnp.where(high > -low, high, low)
+    # Large weights count for more. Plain least squares clips them, which costs a model more than it saves.
+    squares = jnp.square(weights / jnp.where(largest == 0, 1, largest)[None])
+    importance = squares + squares.mean(0)[None]
     best, least = jnp.zeros_like(largest), jnp.full_like(largest, jnp.inf)
     for reach in REACHES[bits]:
         codes = codes_for(largest / -reach)
-        scale = (weights * codes).sum(0) / jnp.maximum((codes * codes).sum(0), 1)
-        error = jnp.square(weights - scale[None] * codes).sum(0)
+        scale = (importance * weights * codes).sum(0) / jnp.maximum((importance * codes * codes).sum(0), 1)
+        error = (importance * jnp.square(weights - scale[None] * codes)).sum(0)
         best, least = jnp.where(error < least, scale, best), jnp.minimum(error, least)
     best = jnp.where(jnp.isfinite(chunks).all(1), best, jnp.nan)  # A broken checkpoint must stay visibly broken.
     scales = jnp.clip(best, -FLOAT16_MAX, FLOAT16_MAX).astype(jnp.float16)
