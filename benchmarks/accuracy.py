@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import sys
 from pydoc_data.topics import topics
 
 import jax
@@ -74,8 +75,8 @@ def own_bits(folder, mode):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--model", default=models.DEFAULT, help="a hub name or a folder")
-    parser.add_argument("--formats", default="bf16,Q8_0,int8,Q4_K_M,Q4_0,int4", help="GGUF types and quantize= values")
-    parser.add_argument("--passages", type=int, default=8, help=f"of {LENGTH} tokens each")
+    parser.add_argument("--formats", default="Q8_0,int8,Q4_0,int4,Q4_K_M", help="GGUF types and quantize= values")
+    parser.add_argument("--passages", type=int, default=4, help=f"of {LENGTH} tokens each")
     parser.add_argument("--backend", default="auto", help="jaxllm's")
     options = parser.parse_args()
     folder, cache = models.locate(options.model)
@@ -92,6 +93,7 @@ def main():
             ours = compare(jaxllm_logits(path, backend=options.backend), texts, references)
             theirs = compare(llama_cpp_logits(path), texts, references)
             rows.append([f"{kind} file", f"{file_bits(path):.2f}", *ours, *theirs])
+        print(*rows[-1], file=sys.stderr)
     print(table(rows))
 
 

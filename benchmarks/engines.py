@@ -71,7 +71,7 @@ def openvino_engine(path, rows, length, threads, attention, kv_cache):
     properties = {"INFERENCE_NUM_THREADS": threads, "KV_CACHE_PRECISION": kv_cache}
     if attention == "PA":
         scheduler = genai.SchedulerConfig()
-        scheduler.max_num_batched_tokens = max(length, rows)
+        scheduler.max_num_batched_tokens = max(length, 1024)  # Its default of 256 would cut the prefill up.
         pipeline = genai.ContinuousBatchingPipeline(path, scheduler, "CPU", properties)
     else:
         pipeline = genai.LLMPipeline(path, "CPU", ATTENTION_BACKEND="SDPA", **properties)

@@ -86,12 +86,14 @@ def test_optional_metadata(tmp_path):
         "tokenizer.ggml.add_bos_token": False,
         "tokenizer.chat_template.tool_use": "{{ tools | length }} tool",
         "general.name": "Phi 3 Mini",
+        "phi3.attention.sliding_window": 7,
         "general.sampling.temp": 0.7,
         "general.sampling.top_k": 20,
     }
     checkpoint = open_gguf(rewrite(tmp_path, "phi3", changes))
     tokenizer, messages = checkpoint.tokenizer, [{"role": "user", "content": "a"}]
     assert checkpoint.config.eos_ids == (2, 77, 3)
+    assert checkpoint.config.windows == (7, 7)
     assert checkpoint.defaults == {"temperature": 0.7, "top_k": 20, "top_p": 1.0, "min_p": 0.0}
     assert tokenizer.encode("<|im_end|>\n") == [3]
     assert tokenizer.apply_chat_template(messages, tokenize=False).startswith("<s>user")
