@@ -117,6 +117,15 @@ def test_a_gguf_is_chosen_by_type_or_name(hub, choice, file):
             fetch(unclear, None)
 
 
+def test_every_part_of_a_split_gguf_is_fetched(hub):
+    parts = ["m-Q8_0-00001-of-00002.gguf", "m-Q8_0-00002-of-00002.gguf"]
+    hub.files = {name: name.encode() for name in [*GGUFS, *parts]}
+    first = fetch("owner/model:Q8_0", None)
+    assert (first.name, hub.downloads) == (parts[0], set(parts))
+    first.with_name(parts[1]).unlink()
+    assert fetch(f"owner/model:{parts[1]}", None) == first and first.with_name(parts[1]).exists()
+
+
 def test_a_single_gguf_needs_no_suffix(hub):
     hub.files = {"m.gguf": b"model", "mmproj.gguf": b"images"}
     fetch("owner/model", None)

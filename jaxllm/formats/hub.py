@@ -13,6 +13,7 @@ from jaxllm.formats.families import parse_config
 from jaxllm.formats.fields import read_json
 from jaxllm.formats.safetensors import INDEX, SINGLE, weight_files
 
+_PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -56,7 +57,8 @@ def _cached(snapshot: Path, choice: str) -> Path | None:
         if (snapshot / INDEX).is_file():
             return None
     matches = _ggufs((path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*.gguf")), choice)
-    return snapshot / matches[0] if len(matches) == 1 else None
+    whole = len(matches) == 1 and all((snapshot / part).is_file() for part in _parts(matches[0]))
+    return snapshot / matches[0] if whole else None
 
 
 def _download(repo: str, choice: str, revision: str | None) -> Path:
@@ -86,16 +88,22 @@ def _download(repo: str, choice: str, revision: str | None) -> Path:
         raise ValueError(f"Name one of the GGUF files of {repo}, as {repo}:FILE or by its type: {listing}.")
     if not choice:  # Tells a repository of one file from one of which a single file is cached.
         note_absence(SINGLE)
-    return get([glob.escape(matches[0])], revision) / matches[0]
+    return get([glob.escape(part) for part in _parts(matches[0])], revision) / matches[0]
 
 
 def _ggufs(files: Iterable[str], choice: str) -> list[str]:
-    """The language models among `files` that `choice` names, by file name or by type."""
-    models = sorted(file for file in files if file.endswith(".gguf") and "mmproj" not in file.lower())
-    if choice in models:
-        return [choice]
+    """The language models among `files` that `choice` names, by file name or by type. A split one is its first part."""
+    models = sorted({_parts(file)[0] for file in files if file.endswith(".gguf") and "mmproj" not in file.lower()})
+    if _parts(choice)[0] in models:
+        return _parts(choice)[:1]
     ending = re.compile(rf"(^|[-._/]){re.escape(choice.removesuffix('.gguf'))}\.gguf$", re.IGNORECASE)
-    return [file for file in models if not choice or ending.search(file)]
+    return [file for file in models if not choice or ending.search(_PART.sub(".gguf", file))]
+
+
+def _parts(file: str) -> list[str]:
+    split = _PART.search(file)
+    numbers = range(1, int(split[1]) + 1) if split else ()
+    return [_PART.sub(rf"-{number:05}-of-\1.gguf", file) for number in numbers] or [file]
 
 
 def _explain(error: Exception, repo: str, revision: str | None) -> str:
