@@ -1,9 +1,10 @@
 """Rounds of measurements, summed up and printed."""
 
+from operator import truediv
 from statistics import median
 
 
-def summarize(speeds, bandwidths, bytes_per_token):
+def summarize(speeds, ceilings):
     """`speeds` holds one task's rounds for each engine. Ratios are taken within a round, since the machine drifts."""
     summary = {}
     for engine, rounds in speeds.items():
@@ -11,9 +12,7 @@ def summarize(speeds, bandwidths, bytes_per_token):
         summary[engine] = {"rounds": rounds, "tokens_per_second": median(rounds)}
         if rivals and engine == "jaxllm":
             summary[engine]["ratio"] = median(own / max(others) for own, *others in zip(rounds, *rivals, strict=True))
-        if bytes_per_token:
-            shares = (speed * bytes_per_token / limit for speed, limit in zip(rounds, bandwidths, strict=True))
-            summary[engine]["bandwidth_share"] = median(shares)
+        summary[engine]["shares"] = {name: median(map(truediv, rounds, most)) for name, most in ceilings.items()}
     return summary
 
 
@@ -24,10 +23,13 @@ def describe(kind, result):
         ratio = summary.get("jaxllm", {}).get("ratio")
         rows.append([task, *(_speed(summary[engine]) for engine in engines), f"{ratio:.2f}×" if ratio else ""])
     rows.append(["peak memory, GB", *(f"{peak / 1e9:.2f}" for peak in result["peak_bytes"].values()), ""])
-    bandwidths = [bandwidth / 1e9 for bandwidth in result["bandwidths"]]
+    bandwidths = [limit["bytes_per_second"] / 1e9 for limit in result["limits"]]
+    form = "bfloat16" if kind == "bf16" else "int8"
+    peak = median(limit["operations_per_second"][form] for limit in result["limits"]) / 1e9
     notes = [
-        f"Median tokens per second over {len(bandwidths)} rounds. In brackets, the share of the memory bandwidth, "
-        f"which was {median(bandwidths):.0f} GB/s ({min(bandwidths):.0f} to {max(bandwidths):.0f}).",
+        f"Median tokens per second over {len(bandwidths)} rounds. In brackets, the shares of the memory bandwidth, "
+        f"{median(bandwidths):.0f} GB/s ({min(bandwidths):.0f} to {max(bandwidths):.0f}), "
+        f"and of the peak {form} arithmetic, {peak:,.0f} GOP/s.",
         *(f"{engine} could not run: {reason}" for engine, reason in result["failed"].items()),
     ]
     return "\n".join([table(rows), "", *notes, ""])
@@ -41,5 +43,5 @@ def table(rows):
 
 
 def _speed(summary):
-    share = summary.get("bandwidth_share")
-    return f"{summary['tokens_per_second']:.0f}" + (f" ({share:.0%})" if share else "")
+    shares = ", ".join(f"{share:.0%}" for share in summary["shares"].values())
+    return f"{summary['tokens_per_second']:.0f} ({shares})"

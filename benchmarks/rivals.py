@@ -6,35 +6,49 @@ settings, once for each model, format and task. Peak memory is that of a process
 
 import argparse
 import json
+import math
 import sys
 from contextlib import ExitStack, closing
 from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks import models
-from benchmarks.bandwidth import Bandwidth
 from benchmarks.engines import CORES, ENGINES, choices
 from benchmarks.gguf_files import gguf_file
 from benchmarks.report import describe, summarize
 from benchmarks.tuning import Contestant
 from benchmarks.workers import EngineFailed, Task
+from jaxllm.engine.limits import gauge
 from jaxllm.formats.gguf import open_gguf
 from jaxllm.formats.gguf.header import read_header
+from jaxllm.ops.choice import choose_backend
 
 PACKAGES = ("jax", "numba", "llama-cpp-python", "openvino-genai", "torch", "transformers")
 
 
-def bytes_per_token(path, task):
-    """What decoding must read: the file's weights once a step, and each row's cache in 16 bits."""
-    config, tensors = open_gguf(path).config, read_header(path).tensors
+def ceilings(path, kind, task, limits):
+    """The most tokens per second that memory and arithmetic each allow, in each round.
+
+    A step reads the weights once, and each row's cache in 16 bits. Only the matrices' arithmetic is counted.
+    """
+    config, tensors = open_gguf(path).config, dict(read_header(path).tensors)
+    embedding = tensors.pop("token_embd.weight")
+    head = tensors.pop("output.weight", embedding)
     chosen = config.experts.per_token / config.experts.count if config.experts else 1
-    looked_up = () if config.tied_head else ("token_embd.weight",)
-    weights = sum(t.nbytes * (chosen if len(t.shape) == 3 else 1) for n, t in tensors.items() if n not in looked_up)
+    used = [(tensor, chosen if len(tensor.shape) == 3 else 1) for tensor in tensors.values()]
+    used.append((head, 1 if task.steps else 1 / task.prompt))
+    weights = sum(tensor.nbytes * share for tensor, share in used)
+    operations = 2 * sum(math.prod(tensor.shape) * share for tensor, share in used)
     cache = 4 * config.layers * config.kv_heads * config.head_dim * (task.prompt + task.steps / 2)
-    return weights / task.rows + cache if task.steps else None
+    read = weights / task.rows + cache if task.steps else weights / task.prompt
+    form = "bfloat16" if kind == "bf16" else "int8"
+    return {
+        "bandwidth": [limit.bytes_per_second / read for limit in limits],
+        "arithmetic": [limit.operations_per_second[form] / operations for limit in limits],
+    }
 
 
-def race(kind, folder, cache, tasks, bandwidth, options):
+def race(kind, folder, cache, tasks, measure, options):
     path, contestants, failed = gguf_file(folder, kind, cache), {}, {}
     with ExitStack() as stack:
         for engine in (engine for engine in options.engines if choices(engine, kind)):
@@ -48,18 +62,18 @@ def race(kind, folder, cache, tasks, bandwidth, options):
             except EngineFailed as error:
                 failed[engine] = str(error)
 
-        speeds, bandwidths = {task: {engine: [] for engine in contestants} for task in tasks}, []
+        speeds, limits = {task: {engine: [] for engine in contestants} for task in tasks}, []
         for number in range(options.rounds):
             print(f"{kind}: round {number + 1} of {options.rounds}", file=sys.stderr)
-            bandwidths.append(bandwidth.measure())
+            limits.append(measure())
             for task in tasks:
                 for engine in list(contestants)[:: -1 if number % 2 else 1]:
                     speeds[task][engine].append(contestants[engine].speed(task))
         return {
-            "tasks": {task.name: summarize(speeds[task], bandwidths, bytes_per_token(path, task)) for task in tasks},
+            "tasks": {task.name: summarize(speeds[task], ceilings(path, kind, task, limits)) for task in tasks},
             "peak_bytes": {engine: contestant.peak_bytes for engine, contestant in contestants.items()},
             "settings": {e: {task.name: c.settings[task] for task in tasks} for e, c in contestants.items()},
-            "bandwidths": bandwidths,
+            "limits": [vars(limit) for limit in limits],
             "failed": failed,
         }
 
@@ -93,11 +107,11 @@ def main():
     steps = options.steps or max(64, options.context // 16)  # Enough to stand out from the prefill's noise.
     tasks = [Task(f"decode, batch {rows}", rows, options.context, steps) for rows in options.batches]
     tasks += [Task(f"prefill, {options.prefill} tokens", 1, options.prefill, 0)] if options.prefill else []
-    (folder, cache), bandwidth = models.locate(options.model), Bandwidth()
+    (folder, cache), measure = models.locate(options.model), gauge(choose_backend("numba", 1))
     record = {"model": options.model, "cores": CORES, "context": options.context, "steps": steps}
     record |= {"versions": {package: version(package) for package in PACKAGES}, "formats": {}}
     for kind in options.formats:
-        record["formats"][kind] = race(kind, folder, cache, tasks, bandwidth, options)
+        record["formats"][kind] = race(kind, folder, cache, tasks, measure, options)
         print(describe(kind, record["formats"][kind]), flush=True)
         if options.json:
             options.json.write_text(json.dumps(record, indent=1))

@@ -23,6 +23,11 @@ class Limits:
 
 
 def measure(backend: Backend) -> Limits:
+    return gauge(backend)()
+
+
+def gauge(backend: Backend) -> Callable[[], Limits]:
+    """A function that measures anew at each call, for machines whose speed drifts."""
     devices = backend.mesh.size if backend.mesh and jax.default_backend() != "cpu" else 1
     if backend.linear.name == "numba":
         reading, multiplying = peaks.reading(READ_BYTES), {form: peaks.multiplying(form) for form in FORMS}
@@ -30,8 +35,10 @@ def measure(backend: Backend) -> Limits:
         data = jnp.ones(READ_BYTES // 4, jnp.float32)
         reading = [(functools.partial(jax.jit(jnp.sum), data), READ_BYTES)]
         multiplying = {form: _product("float16" if form == "int8" else form) for form in FORMS}  # XLA dequantises.
-    rates = {form: devices * _rate(*work) for form, work in multiplying.items()}
-    return Limits(devices * max(_rate(*work) for work in reading), rates)
+    return lambda: Limits(
+        devices * max(_rate(*work) for work in reading),
+        {form: devices * _rate(*work) for form, work in multiplying.items()},
+    )
 
 
 def _product(dtype: str) -> peaks.Work:
