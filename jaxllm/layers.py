@@ -70,10 +70,10 @@ def rope_turns(
     positions: Int[Array, "batch time"], settings: Rope, totals: Int[Array, " batch"] | None = None
 ) -> Float[Array, "batch time 2 pairs"]:
     """Cosines and sines. `totals` are the sequences' whole lengths, by which LongRoPE picks its frequencies."""
-    frequencies = np.float32(settings.frequencies)[None, None]
+    frequencies = np.array([[settings.frequencies]], np.float32)
     if settings.long_frequencies:
         long = (positions.max(-1) + 1 if totals is None else totals) > settings.long_after
-        frequencies = jnp.where(long[:, None, None], np.float32(settings.long_frequencies)[None, None], frequencies)
+        frequencies = jnp.where(long[:, None, None], np.array([[settings.long_frequencies]], np.float32), frequencies)
     angles = positions[..., None].astype(jnp.float32) * frequencies
     return jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=2) * settings.scale
 

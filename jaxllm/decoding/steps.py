@@ -126,7 +126,7 @@ def _prefill(params: Params, tokens: Tokens, counts: Lengths, cache: KVCache) ->
     return jnp.where(live[:, None], logits_of(params, last, live), 0), cache
 
 
-def _whole(params: Params, tokens: Any, lengths: Any, prefixes: Any) -> tuple[Tokens, Span]:
+def _whole(params: Params, tokens: Any, lengths: Any, prefixes: Any) -> tuple[Any, Span]:
     """Check what can be known of the input now, and describe it as sequences that start at position 0."""
     tokens, config = _array(tokens), params.config
     if tokens.ndim != 2 or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):

@@ -92,7 +92,7 @@ def _layer(
 
 def _mixture(x: Hidden, layer: Layer, live: Bool[Array, "batch time"], config: Config, mesh: Mesh | None) -> Hidden:
     experts = config.experts
-    assert experts is not None
+    assert experts and layer.router
 
     def inward(x: Hidden, live: Array, router: Linear, weights: Linear) -> tuple[Array, Array, Array, Array]:
         shares, chosen = jax.lax.top_k(jax.nn.softmax(linear(x, router, live=live)), experts.per_token)
