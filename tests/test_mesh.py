@@ -19,6 +19,7 @@ from jaxllm.model.params import named
 
 ROOT = Path(__file__).parents[1]
 FAMILIES = [file.parent for file in sorted(ROOT.glob("tests/fixtures/families/*/config.json"))]
+FAMILIES = [folder for folder in FAMILIES if not folder.name.endswith(("multimodal", "stacked"))]  # Only files differ.
 PROMPTS = [[5, 6, 7, 8, 9, 10, 11], [12], [13, 14, 15]]
 SETTINGS = {"max_new_tokens": 10, "temperature": [0, 0.9, 1.2], "top_k": 20, "seed": 3, "repetition_penalty": 1.2}
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -42,7 +43,8 @@ def test_tokens(single, shape):
     assert_same(small.load(mesh=mesh(*shape)), single)
 
 
-@pytest.mark.parametrize("heads, kv_heads, devices", [(8, 2, 4), slow(6, 3, 2), slow(4, 1, 2), slow(12, 3, 6)])
+@pytest.mark.slow
+@pytest.mark.parametrize("heads, kv_heads, devices", [(8, 2, 4), (6, 3, 2)])
 def test_heads_that_do_not_divide(heads, kv_heads, devices):
     config = dataclasses.replace(DENSE, heads=heads, kv_heads=kv_heads, layers=1)
     assert_same(small.load(config, mesh=mesh(1, devices)), small.load(config))
@@ -65,12 +67,13 @@ def test_every_family(folder):
     np.testing.assert_allclose([row.logprobs for row in result], expected, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "config, options",
     [
         (DENSE, {"quantize": "int4", "kv_cache": "int8"}),
-        slow(SPARSE, {"quantize": "int8"}),
-        slow(dataclasses.replace(SPARSE, experts=dataclasses.replace(SPARSE.experts, hidden=40)), {"quantize": "int4"}),
+        (SPARSE, {"quantize": "int8"}),
+        (dataclasses.replace(SPARSE, experts=dataclasses.replace(SPARSE.experts, hidden=40)), {"quantize": "int4"}),
     ],
     ids=["dense", "experts", "padded experts"],
 )

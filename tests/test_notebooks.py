@@ -3,9 +3,14 @@
 import json
 import os
 import re
+import sys
 from pathlib import Path
 
 import pytest
+from tqdm import tqdm
+
+import jaxllm
+from jaxllm.engine import calls
 
 ROOT = Path(__file__).parents[1]
 EXPECTED = {  # What each notebook's outputs must say.
@@ -40,3 +45,10 @@ def test_it_runs(path, monkeypatch):
 
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     check(path, nbclient.execute(nbformat.read(path, as_version=4), cwd=str(path.parent)))
+
+
+def test_a_long_batch_shows_a_progress_bar(tiny, monkeypatch, capsys):
+    monkeypatch.setattr(calls, "tqdm", lambda items, **options: tqdm(items, **options | {"delay": 0}))
+    monkeypatch.setitem(sys.modules, "ipykernel", None)
+    jaxllm.generate(tiny, [[5], [6], [7]], max_new_tokens=1)
+    assert "0/3" in capsys.readouterr().err

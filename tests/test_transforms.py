@@ -147,6 +147,13 @@ def test_replace_compiles_nothing_and_drops_prefixes(backend):
     assert jaxllm.generate(model, prompt, max_new_tokens=8).cached_tokens == 19
 
 
+def test_params_may_first_be_used_inside_a_trace_or_a_mesh():
+    model = small.load(ONE, backend="auto")
+    with jax.set_mesh(small.mesh(2, 4, kind=jax.sharding.AxisType.Explicit)):
+        jax.eval_shape(lambda: model.params)
+    assert all(len(leaf.devices()) == 1 for leaf in jax.tree.leaves(model.params))
+
+
 @pytest.mark.parametrize("lengths", [[1, 2], [1.5, 2, 3], [[1], [2], [3]]])
 def test_lengths_that_do_not_fit_are_refused(params, lengths):
     with pytest.raises(ValueError, match="lengths must be one integer or 3"):

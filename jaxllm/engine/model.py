@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import jax
+from jax.core import eval_context
 
 from jaxllm.backend import Backend
 from jaxllm.config import Config
@@ -45,7 +46,8 @@ class Model:
     @cached_property
     def params(self) -> Params:
         """The weights as plain arrays. Where the back end packs them, the first use makes a second copy."""
-        return unpack(self.packed)
+        with eval_context(), jax.set_mesh(None):  # It is kept, so the caller's trace and mesh stay out.
+            return unpack(self.packed)
 
     def replace(self, *, params: Params) -> "Model":
         """A model with other weights of the same shapes. It compiles nothing new and has no cached prefixes."""

@@ -121,7 +121,7 @@ def pallas_draw(
     )
     kernel = partial(kernel, limit=limit)
     if mesh is not None:
-        by_row = PartitionSpec("data" if "data" in mesh.shape and batch % mesh.shape["data"] == 0 else None)
+        by_row = PartitionSpec("data" if "data" in mesh.auto_axes and batch % mesh.shape["data"] == 0 else None)
         kernel = jax.shard_map(kernel, mesh=mesh, in_specs=by_row, out_specs=by_row, check_vma=False)
     return kernel(logits, rows, state.history, bias, sampling.with_default_eos(()).eos_ids)
 
