@@ -36,14 +36,9 @@ API = Struct(
     **_each("int64", "schedule count_threads"),
 )
 
-# Where threads find work. Words that are written often have cache lines of their own.
-BOARD = Struct(
-    **_each("int64", "ticket task call"),
-    **{f"gap_{index}": "int64" for index in range(13)},
-    done="int64",
-    **{f"gap_{index}": "int64" for index in range(13, 28)},
-    **_each("int64", "owned helpers"),
-)
+# Where threads find work: a board, and after it a seat for each. The gaps give busy words cache lines of their own.
+BOARD = Struct(**_each("int64", "task call seats done"), gap="V96", owned="int64", last_gap="V120")
+SEAT = Struct(ticket="int64", gap="V56", taken="int64", last_gap="V56")
 
 # Each call starts with these. The handler fills in all but `threads`.
 _CALL = _each("int64", "api context threads")

@@ -10,6 +10,7 @@ from jaxllm.ops.cpu.kernels.memory import (
     inline,
     ints,
     invoke,
+    prefetch,
     stack,
     struct_at,
     symbol,
@@ -23,7 +24,7 @@ from jaxllm.weights.tiled import LANES
 call_at = struct_at(LINEAR)
 PRODUCT_FLOATS = PRODUCT.dtype.itemsize // 4
 PANEL_BYTES = 320 << 10  # Activations that stay in the second-level cache while weights stream past them.
-TASKS_PER_THREAD = 4
+TASKS_PER_THREAD = 16
 AHEAD_BYTES = 4096
 
 
@@ -65,7 +66,7 @@ def main() -> Unit:
             tasks = TASKS_PER_THREAD * call.threads
             call.live_rows, call.task_rows = count, max(ceil_div(count, tasks), 2)
             parallel(call, symbol("prepare"), ceil_div(count, call.task_rows))
-            call.shares = min(ceil_div(tasks, min(panel_count, TASKS_PER_THREAD)), ceil_div(call.outputs, LANES))
+            call.shares = min(tasks, ceil_div(call.outputs, LANES))
             parallel(call, symbol("multiply"), panel_count * call.shares)
         return 0
 
@@ -90,6 +91,8 @@ def multiply() -> Unit:
                 for block in range(blocks):
                     row = block * call.block_rows
                     p.x, p.out = call.prepared + (first + row) * call.stride, sums + (side * side_size + row * LANES)
+                    if side == 0:
+                        _fetch_results(call, order_of(call) + (first + row), min(rows - row, call.block_rows), column)
                     invoke(_product_for(rows - row), p, 0)
                     p.ahead += p.ahead_step * p.depth
             for row in range(rows):
@@ -104,6 +107,16 @@ def _aim(p: Record, call: Record, tile: int) -> None:
     p.weights, p.scales = call.weights + tile * call.weights_bytes, call.scales + tile * call.scales_bytes
     p.group_scales, p.mins = call.group_scales + tile * call.group_scales_bytes, call.mins + tile * call.mins_bytes
     p.group_mins = call.group_mins + tile * call.group_mins_bytes
+
+
+@inline
+def _fetch_results(call: Record, rows: Pointer, count: int, column: int) -> None:
+    """Rows lie too far apart for the processor to foresee them."""
+    for index in range(count):
+        at = rows[index] * call.outputs + column * LANES
+        prefetch(address(call.out + at), 64, 2)
+        if address(call.residual):
+            prefetch(address(call.residual + at), 64, 2)
 
 
 @inline

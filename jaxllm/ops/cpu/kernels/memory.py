@@ -71,7 +71,7 @@ def _viewer(viewed: Any) -> Any:
 def struct_at(struct: Struct) -> Any:
     """A function that views an address as this struct."""
     fields = [
-        (name, {"type": _field_type(kind), "offset": struct.offset(name)}) for name, kind in struct.fields.items()
+        (name, {"type": _field_type(kind), "offset": struct.offset(name)}) for name, kind in struct.fields.items() if 'gap' not in name
     ]
     return _viewer(_StructType(fields, struct.dtype.itemsize, aligned=True))
 
@@ -167,25 +167,46 @@ fetch_add, exchange = _atomic("add"), _atomic("xchg")
 
 @primitive
 def peek(_: Any, at: Any) -> Any:
-    """Read a word that other threads write, after the pause that a spinning loop owes its core."""
+    """Read a word that other threads write."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        if native.has("sse2"):
-            call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType())
         return builder.load_atomic(builder.inttoptr(args[0], WORD.as_pointer()), "acquire", 8)
 
     return types.int64(types.int64), emit
 
 
 @primitive
-def prefetch(_: Any, at: Any) -> Any:
-    """Start reading a line into the second-level cache. Any address is safe."""
+def publish(_: Any, at: Any, value: Any) -> Any:
+    """Write a word that other threads read, after all earlier writes."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        line = builder.inttoptr(args[0], ir.IntType(8).as_pointer())
-        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, INT(0), INT(2), INT(1))
+        builder.store_atomic(args[1], builder.inttoptr(args[0], WORD.as_pointer()), "release", 8)
 
-    return types.void(types.int64), emit
+    return types.void(types.int64, types.int64), emit
+
+
+@primitive
+def pause(_: Any) -> Any:
+    """What a spinning loop owes its core."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        if native.has("sse2"):
+            call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType())
+
+    return types.void(), emit
+
+
+@primitive
+def prefetch(_: Any, at: Any, step: Any, lines: Any) -> Any:
+    """Start reading some lines, `step` bytes apart, into the cache. Any address is safe."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        for line in range(lines.literal_value):
+            place = builder.inttoptr(builder.add(args[0], builder.mul(args[1], WORD(line))), ir.IntType(8).as_pointer())
+            call = call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), place, INT(0), INT(2), INT(1))
+            call.attributes.add("convergent")  # Keeps LLVM from unrolling the loop, which would spill its sums.
+
+    return types.void(types.int64, types.int64, lines), emit
 
 
 @inline

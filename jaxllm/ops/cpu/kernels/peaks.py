@@ -27,8 +27,7 @@ def read(streams: int) -> Unit:
         for step in range(call.steps):
             for stream in range(streams):
                 data = call.data + ((task * streams + stream) * call.steps + step) * LANES
-                prefetch(address(data) + 4096)
-                prefetch(address(data) + 4160)
+                prefetch(address(data) + 4096, 64, 2)
                 seen = seen ^ load(data)
         store(call.out + task * LANES, seen)
         return 0

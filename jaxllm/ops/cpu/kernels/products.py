@@ -19,15 +19,13 @@ SCALE, OFFSETS, SUM = 8, 9, 11  # Places in a chunk of int8 activations.
 
 def plain(stored: str, rows: int) -> Unit:
     """float32 activations, and weights of the stored type."""
-    wide = stored == "float32"
+    lines = 2 if stored == "float32" else 1
 
     def unit(at: int, _: int) -> int:
         p, sums = product_at(at), full(0, rows)
         x, weights, ahead = floats(p.x), p.weights, p.ahead
         for k in range(p.depth):
-            prefetch(ahead)
-            if wide:
-                prefetch(ahead + (p.ahead_step >> 1))
+            prefetch(ahead, p.ahead_step >> 1, lines)
             sums += column(x + k, p.x_stride, rows) * load_floats(weights, stored)
             weights, ahead = weights + p.weights_stride, ahead + p.ahead_step
         store_rows(p.out, p.out_stride, sums)
@@ -43,8 +41,7 @@ def pairs(rows: int) -> Unit:
         p, sums = product_at(at), full(0, rows)
         weights, ahead = words(p.weights), p.ahead
         for k in range(p.depth):
-            prefetch(ahead)
-            prefetch(ahead + (p.ahead_step >> 1))
+            prefetch(ahead, p.ahead_step >> 1, 2)
             sums = dot_pairs(sums, load(weights + k * LANES), column(p.x + k, p.x_stride, rows))
             ahead += p.ahead_step
         store_rows(p.out, p.out_stride, sums)
@@ -59,18 +56,17 @@ def quantized(bits: int, stored: str, block: int, groups: int, mins: int, exact:
     A scale of the stored type covers `block` chunks, and a chunk has 0 to 2 `groups` with a factor of their own.
     `mins` is 1 where there are mins, and 2 where they have factors too.
     """
-    scale_bytes, first_quads = LANES * np.dtype(stored).itemsize, 4 if groups == 2 else 8
+    scale_bytes, lines, first_quads = LANES * np.dtype(stored).itemsize, 2 * bits, 4 if groups == 2 else 8
 
     def unit(at: int, _: int) -> int:
         p, sums, unpacked = product_at(at), full(0, rows), words(stack(8 * LANES))
-        ahead, stride, step = p.ahead, p.x_stride, p.ahead_step // (2 * bits)
+        ahead, stride, step = p.ahead, p.x_stride, p.ahead_step // lines
         for outer in range(p.depth // block):
-            prefetch(p.scales + (outer + 16) * scale_bytes)
+            prefetch(p.scales + (outer + 16) * scale_bytes, 0, 1)
             scale = load_floats(p.scales + outer * scale_bytes, stored)
             floor = load_floats(p.mins + outer * 2 * LANES, "float16") if mins else full(0, 1)
             for chunk in range(outer * block, (outer + 1) * block):
-                for line in range(2 * bits):
-                    prefetch(ahead + line * step)
+                prefetch(ahead, step, lines)
                 ahead += p.ahead_step
                 codes, factors = words(p.weights) + chunk * bits * LANES, p.group_scales + chunk * groups * LANES
                 first = scale * load_floats(factors, "int8") if groups else scale

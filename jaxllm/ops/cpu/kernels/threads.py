@@ -1,8 +1,9 @@
 """Spreads a kernel's tasks over XLA's own threads.
 
-Tasks are posted on one board, and everyone claims them from its ticket, the caller included, so a helper that starts
-late or never costs nothing. A step makes hundreds of calls of some microseconds each, which is less than it takes to
-wake a thread, so a helper keeps watching the board for a while before it goes back to XLA.
+Each thread is dealt a run of neighbouring tasks, so that it reads one stream of memory, and then takes what is left of
+the others' runs. So a helper that starts late or never costs nothing. A step makes hundreds of calls of some
+microseconds each, which is less than it takes to wake a thread, so a helper keeps watching its seat for a while before
+it goes back to XLA.
 """
 
 from numba import types
@@ -16,19 +17,22 @@ from jaxllm.ops.cpu.kernels.memory import (
     inline,
     invoke,
     longs,
+    pause,
     peek,
+    publish,
     struct_at,
     struct_of,
     symbol,
 )
-from jaxllm.ops.cpu.structs import API, BOARD, CALL, Struct
+from jaxllm.ops.cpu.structs import API, BOARD, CALL, SEAT, Struct
 
 board_at, call_at, api_at = struct_at(BOARD), struct_at(CALL), struct_at(API)
 counting_at = struct_at(Struct(**CALL.fields, out="int32*"))
 yield_core = types.ExternalFunction("sched_yield", types.int32())
 
-DONE, OWNED, HELPERS = map(BOARD.offset, ("done", "owned", "helpers"))
-PATIENCE = 20_000  # Looks at the board, a few hundred microseconds in all.
+DONE, OWNED, TAKEN = BOARD.offset("done"), BOARD.offset("owned"), SEAT.offset("taken")
+BOARD_SIZE, SEAT_SIZE = BOARD.dtype.itemsize, SEAT.dtype.itemsize
+PATIENCE = 20_000  # Looks at a seat, a few hundred microseconds in all.
 LOOKS_PER_YIELD = 1024
 
 
@@ -39,33 +43,46 @@ def parallel(call: Record, task: int, count: int) -> None:
 
 
 @inline
-def _work(board: int) -> int:
-    """The ticket holds the count of tasks above the next index, so one addition claims a task of whatever is posted."""
-    claimed = 0
-    while True:
-        ticket = fetch_add(board, 1)
-        if ticket & 0xFFFFFFFF >= ticket >> 32:
-            return claimed
-        invoke(board_at(board).task, board_at(board).call, ticket & 0xFFFFFFFF)
-        claimed += 1
+def _seat(number: int) -> int:
+    return symbol("board") + BOARD_SIZE + number * SEAT_SIZE
+
+
+@inline
+def _is_open(ticket: int) -> bool:
+    """A ticket holds its run's end above its next index, so one addition claims a task of whatever is posted."""
+    return ticket & 0xFFFFFFFF < ticket >> 32
+
+
+@inline
+def _work(own: int, seats: int) -> int:
+    board, claimed = board_at(symbol("board")), 0
+    for step in range(seats):
+        seat = _seat(own + step - seats * (own + step >= seats))
+        while _is_open(peek(seat)):
+            ticket = fetch_add(seat, 1)
+            if _is_open(ticket):
+                invoke(board.task, board.call, ticket & 0xFFFFFFFF)
+                claimed += 1
+    return claimed
 
 
 @inline
 def _wait(looks: int) -> int:
+    pause()
     if looks % LOOKS_PER_YIELD == LOOKS_PER_YIELD - 1:  # The thread that we wait for may need this core.
         yield_core()
     return looks + 1
 
 
 def helper() -> Unit:
-    def unit(_: int, __: int) -> int:
+    def unit(own: int, _: int) -> int:
         board, looks = symbol("board"), 0
         while looks < PATIENCE:
-            ticket, looks = peek(board), _wait(looks)
-            if ticket & 0xFFFFFFFF < ticket >> 32:
-                fetch_add(board + DONE, _work(board))
+            if _is_open(peek(_seat(own))):
+                fetch_add(board + DONE, _work(own, max(board_at(board).seats, own + 1)))
                 looks = 0
-        return fetch_add(board + HELPERS, -1)
+            looks = _wait(looks)
+        return exchange(_seat(own) + TAKEN, 0)
 
     return unit
 
@@ -78,21 +95,21 @@ def share() -> Unit:
             for index in range(count):
                 invoke(task, at, index)
             return 0
-        posted = board_at(board)
-        posted.task, posted.call, posted.done = task, at, 0
-        exchange(board, count << 32)
-        helpers = fetch_add(board + HELPERS, 0)
-        if helpers < call.threads - 1:
-            api, pool = api_at(call.api), longs(struct_of((0,)))
-            invoke(api.count_threads, struct_of((32, 0, call.context, address(pool))), 0)
-            for _ in range(min(pool[0], call.threads) - 1 - helpers):
-                fetch_add(board + HELPERS, 1)
-                if invoke(api.schedule, struct_of((40, 0, call.context, symbol("helper"), 0)), 0):
-                    fetch_add(board + HELPERS, -1)
-        others, looks = count - _work(board), 0
+        api, pool, posted = api_at(call.api), longs(struct_of((0,))), board_at(board)
+        invoke(api.count_threads, struct_of((32, 0, call.context, address(pool))), 0)
+        seats = max(min(pool[0], call.threads, count), 1)
+        posted.task, posted.call, posted.seats, posted.done = task, at, seats, 0
+        for own in range(seats - 1, -1, -1):
+            publish(_seat(own), (own + 1) * count // seats << 32 | own * count // seats)
+            if own and not peek(_seat(own) + TAKEN):
+                publish(_seat(own) + TAKEN, 1)
+                if invoke(api.schedule, struct_of((40, 0, call.context, symbol("helper"), own)), 0):
+                    publish(_seat(own) + TAKEN, 0)
+        others, looks = count - _work(0, seats), 0
         while others and peek(board + DONE) < others:
             looks = _wait(looks)
-        return exchange(board + OWNED, 0)
+        publish(board + OWNED, 0)
+        return 0
 
     return unit
 
