@@ -45,8 +45,7 @@ class Worker:
         """Tokens per second."""
         if task not in self.warm:
             self.warm.add(task)
-            for _ in range(2):  # The first run compiles, and may grow a cache that the second compiles for.
-                self.speed(task)
+            self.speed(task)  # Compiles.
         self.process.send_signal(signal.SIGCONT)
         print(json.dumps(task), file=self.process.stdin)
         return self._answer()
@@ -74,6 +73,7 @@ def measure(generate, task, random):
         assert [len(row) for row in rows] == [count] * task.rows, "the engine stopped early"
         return elapsed
 
+    seconds(1)  # An engine may resize its cache when the task changes.
     if not task.steps:
         return task.rows * task.prompt / seconds(1)
     while (decoding := -seconds(1) + seconds(task.steps + 1)) <= 0:

@@ -102,7 +102,7 @@ def _search_together(scheduler: Scheduler, searches: list[Search]) -> None:
         if not rows[:, 3].any():
             break
         cache = cache.grow(capacity(step), donate=True)
-        cache, state, found = programs.advance_beams(params, cache, state, slots.sampling(), rows.T, count=count)
+        cache, state, found = programs.advance_beams(slots.flat, cache, state, slots.sampling(), rows.T, count=count)
         found = jax.tree.map(np.asarray, found)
         for leader, search in zip(leaders, searches, strict=True):
             if search.open:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jaxtyping import Array, Int
 
 from jaxllm.cache.kv import KVCache
@@ -29,11 +30,30 @@ GPU_OPTIONS = {
 }
 
 
+class Flat(struct.PyTreeNode):
+    """Parameters as one list. Walking their tree at every call would take longer than the rest of its dispatch."""
+
+    leaves: list[Array]
+    tree: Any = struct.field(pytree_node=False)
+
+    @classmethod
+    def of(cls, params: Params) -> "Flat":
+        leaves, tree = jax.tree.flatten(params)
+        return cls(leaves, _first_seen(tree))
+
+
+@functools.cache
+def _first_seen(tree: Any) -> Any:
+    """jit compares one object with itself at once, but equal trees node by node."""
+    return tree
+
+
 def _program(function: Callable[..., Any]) -> Any:
     """`function(params, cache, state, ...)` gives the next cache and state, and a result for the host."""
 
     @functools.wraps(function)
-    def placed(params: Params, *arguments: Any, **static: Any) -> Any:
+    def placed(params: Flat | Params, *arguments: Any, **static: Any) -> Any:
+        params = jax.tree.unflatten(params.tree, params.leaves) if isinstance(params, Flat) else params
         cache, state, result = function(params, *arguments, **static)
         # Shardings that drift would recompile the next call, and every host has to be able to read the result.
         place = functools.partial(constrain, mesh=params.backend.mesh, config=params.config)

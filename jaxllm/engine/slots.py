@@ -28,7 +28,7 @@ def bucket(size: int, smallest: int = 1, factor: int = 2) -> int:
 
 class Slots:
     def __init__(self, params: Params, count: int, capacity: int) -> None:
-        self.params = params
+        self.params, self.flat = params, programs.Flat.of(params)
         self.chunk = 512 if jax.default_backend() == "cpu" else 2048  # Prompt tokens fed in one call.
         self.cache = KVCache.create(params, count, capacity)
         self.state = programs.blank_state(params.backend, params.config, count)
@@ -90,7 +90,7 @@ class Slots:
                 targets[row, skipped : len(following)] = following[skipped:]
         scored = targets >= 0
         arguments = self.lengths(), tokens, rows.T, targets if scored.any() else None
-        self.cache, _, scores = programs.feed(self.params, self.cache, None, *arguments)
+        self.cache, _, scores = programs.feed(self.flat, self.cache, None, *arguments)
         self.cache.lengths.block_until_ready()  # Queued chunks could be neither cancelled nor interrupted.
         scores = scores and jax.tree.map(np.asarray, scores)
         self.damaged |= bool(scores and np.isnan(scores[0]).any())
@@ -109,7 +109,7 @@ class Slots:
         wants_top = any(self.requests[slot].top_logprobs for slot in drafts)
         top = min(MAX_TOP_LOGPROBS, self.params.config.vocab) if wants_top else 0
         arguments = self.sampling(), rows, self._allowed(list(drafts))
-        self.cache, self.state, rollout = programs.advance(self.params, self.cache, self.state, *arguments, top=top)
+        self.cache, self.state, rollout = programs.advance(self.flat, self.cache, self.state, *arguments, top=top)
         rollout = jax.tree.map(np.asarray, rollout)
         self.damaged |= bool(np.isnan(rollout.logprobs).any())
         for slot in drafts:

@@ -67,7 +67,9 @@ def self_check() -> None:
 def parallel() -> int:
     """The address of the function that spreads a kernel's tasks over XLA's threads."""
     calloc = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(("calloc", ctypes.CDLL(None)))
-    memory = calloc(1, BOARD.dtype.itemsize + THREADS * SEAT.dtype.itemsize + 128)  # Never freed: a helper may still look at it while Python exits.
+    memory = calloc(
+        1, BOARD.dtype.itemsize + THREADS * SEAT.dtype.itemsize + 128
+    )  # Never freed: a helper may still look at it while Python exits.
     board = memory + -memory % 128
     return native.link("threads.share", board=board, helper=native.link("threads.helper", board=board))
 

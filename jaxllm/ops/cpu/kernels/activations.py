@@ -13,6 +13,7 @@ from jaxllm.ops.cpu.kernels.memory import (
     halves,
     inline,
     ints,
+    prefetch,
     signed_bytes,
     stack,
 )
@@ -31,11 +32,13 @@ def prepare() -> Unit:
         size, normed = call.inputs, stack(call.inputs)
         for index in range(task * call.task_rows, min((task + 1) * call.task_rows, call.live_rows)):
             x, out = call.x + order_of(call)[index] * size, call.prepared + index * call.stride
+            following = x + size
             if address(call.norm_scale):
                 normalize(normed, x, size, call.norm_scale, call.norm, call.epsilon, call.norm_offset)
                 x = normed
             for chunk in range(ceil_div(size, LANES)):
                 first = chunk * LANES
+                prefetch(address(following + first), 64, 2)
                 values = load_first(x + first, size - first)
                 if address(call.norm_bias):
                     values += load_first(call.norm_bias + first, size - first)

@@ -71,7 +71,9 @@ def _viewer(viewed: Any) -> Any:
 def struct_at(struct: Struct) -> Any:
     """A function that views an address as this struct."""
     fields = [
-        (name, {"type": _field_type(kind), "offset": struct.offset(name)}) for name, kind in struct.fields.items() if 'gap' not in name
+        (name, {"type": _field_type(kind), "offset": struct.offset(name)})
+        for name, kind in struct.fields.items()
+        if "gap" not in name
     ]
     return _viewer(_StructType(fields, struct.dtype.itemsize, aligned=True))
 
@@ -203,7 +205,7 @@ def prefetch(_: Any, at: Any, step: Any, lines: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         for line in range(lines.literal_value):
             place = builder.inttoptr(builder.add(args[0], builder.mul(args[1], WORD(line))), ir.IntType(8).as_pointer())
-            call = call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), place, INT(0), INT(2), INT(1))
+            call = call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), place, INT(0), INT(3), INT(1))
             call.attributes.add("convergent")  # Keeps LLVM from unrolling the loop, which would spill its sums.
 
     return types.void(types.int64, types.int64, lines), emit

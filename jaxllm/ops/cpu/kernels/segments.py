@@ -57,7 +57,7 @@ def segment() -> Unit:
         for query in range(block.size):
             ranges[2 * query], ranges[2 * query + 1] = visible(call, block.row, block.first + query)
         low, high = max(ranges[0], base), min(ranges[2 * block.size - 1], base + SEGMENT)
-        p.out, p.out_stride = sums, LANES
+        p.out = sums
         _score(call, block, p, ranges, low, high, scores + -base, affine + -base, stack(MOST_ROWS))
         padded = padded_dim(call)
         for query in range(call.block_rows):
@@ -67,6 +67,7 @@ def segment() -> Unit:
             else:  # Leftovers on the stack could be denormal numbers, which are slow.
                 for first in range(low & -LANES, high, LANES):
                     store(row + first, full(0, 1))
+        p.out, p.out_stride = sums, LANES
         _weigh(call, block, p, low, high, scores + -base)
         return 0
 
@@ -94,7 +95,11 @@ def _score(
         for d in range(0, padded, LANES):
             mass += load(queries + (query * padded + d))
         masses[query] = total(mass)
+    sums, plain = p.out, not (quantized or call.cap or address(call.table))
     for first in range(low & -LANES, high, LANES):
+        if plain and ranges[2 * block.size - 2] <= first <= ranges[1] - LANES:  # Every query sees the whole tile.
+            _multiply_keys(call, block, p, first, first, scores + first, STRIDE)
+            continue
         positions = lane_numbers() + first
         left = mask_bits((positions >= low) & (positions < high))
         for query in range(block.size):
@@ -107,16 +112,11 @@ def _score(
                 table = call.table + block.row * call.capacity
                 stored = load(table + first) == table[position]
             left &= ~mask_bits(stored)
-            place = (slot_of(call, block.row, position) * call.kv_heads + block.head) * call.capacity + first
-            p.weights, p.ahead = (
-                call.keys + place * call.dim * call.itemsize,
-                call.values + place * padded * call.itemsize,
-            )
-            invoke(symbol("product"), p, 0)
+            place = _multiply_keys(call, block, p, position, first, sums, LANES)
             if quantized:
                 store(affine + first, where(stored, load(call.value_affine + place), load(affine + first)))
             for query in range(block.size):
-                score, out = load(p.out + query * LANES), scores + (query * STRIDE + first)
+                score, out = load(sums + query * LANES), scores + (query * STRIDE + first)
                 if quantized:
                     both = load(call.key_affine + place)
                     score = score * as_float(both << 16) + as_float(both & 0xFFFF0000) * masses[query]
@@ -124,6 +124,16 @@ def _score(
                     score = tanh(score / call.cap) * call.cap
                 seen = stored & (positions >= ranges[2 * query]) & (positions < ranges[2 * query + 1])
                 store(out, where(seen, score, load(out)))
+
+
+@inline
+def _multiply_keys(call: Record, block: Record, p: Record, position: int, first: int, out: Pointer, stride: int) -> int:
+    """Score the tile from `first` on, in the slot that stores `position`, and fetch its values meanwhile."""
+    place = (slot_of(call, block.row, position) * call.kv_heads + block.head) * call.capacity + first
+    p.weights = call.keys + place * call.dim * call.itemsize
+    p.ahead, p.out, p.out_stride = call.values + place * padded_dim(call) * call.itemsize, out, stride
+    invoke(symbol("product"), p, 0)
+    return place
 
 
 @inline
