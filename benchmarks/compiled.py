@@ -94,7 +94,7 @@ def step_inputs(params, batch, capacity):
 
 def decode_step(params, batch, capacity):
     """The engine's program for a burst of tokens, traced."""
-    return programs.advance.trace(*step_inputs(params, batch, capacity))
+    return programs.advance.trace(programs.Flat.of(params), *step_inputs(params, batch, capacity)[1:])
 
 
 @dataclasses.dataclass(frozen=True)

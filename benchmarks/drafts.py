@@ -52,6 +52,8 @@ def llama_cpp_token(context, prompt, ends, lookup):
             tokens.append(token)
             if token != guess or token in ends:
                 break
+        if draft:
+            context.trim(len(tokens) - 1)
     return (time.perf_counter() - start) / (len(tokens) - len(prompt) - 1)
 
 
@@ -73,3 +75,4 @@ if __name__ == "__main__":
             **{f"llama.cpp, lookup of {n}": functools.partial(rival, LlamaPromptLookupDecoding(3, n)) for n in (3, 7)},
         }
         compare(f"A token of {name}", runs, rounds=3)
+    del context, rival, runs  # While llama.cpp is still there to free them.

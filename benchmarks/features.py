@@ -36,7 +36,7 @@ def seconds(function, *arguments, **settings):
 def compare(title, runs, rounds=5):
     """Each run gives a time. Prints the medians, and the median of each round's ratio to the first run."""
     times = {name: [] for name in runs}
-    for number in range(-2, rounds):
+    for number in range(-1, rounds):
         for name in list(runs)[:: -1 if number % 2 else 1]:
             times[name] += [runs[name]()][: number >= 0]
     print(title)

@@ -51,6 +51,9 @@ class Context:
         if not self.handle:
             raise RuntimeError(f"llama.cpp refused the settings {sizes | settings}.")
 
+    def trim(self, length):
+        lib.llama_memory_seq_rm(lib.llama_get_memory(self.handle), -1, length, -1)
+
     def feed(self, rows, start, every=False):
         """Put each row's tokens at `start`. Gives a view of the logits of each row's last token, or of every token."""
         if start == 0:

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-CACHE = Path.home() / ".cache/jaxllm/benchmarks"
+from jaxllm.folders import cache_folder
+
+CACHE = cache_folder("benchmarks")
 DEFAULT = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
 HEADS = ("num_attention_heads", "num_key_value_heads", "head_dim")

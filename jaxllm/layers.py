@@ -12,6 +12,7 @@ from jaxllm.weights.nodes import Norm
 
 Affine = tuple[Float[Array, "batch kv_heads past"], Float[Array, "batch kv_heads past"]]  # Scales and zero points.
 
+Hidden = Float[Array, "batch time width"]
 ACTIVATIONS = {
     "silu": jax.nn.silu,
     "gelu": functools.partial(jax.nn.gelu, approximate=False),

@@ -34,7 +34,11 @@ UNITS = [
     ("products.pairs", 2),
     ("products.quantized", 6, "float16", 8, 2, 0, False, 2),
 ]
-GENERATE = f"import jaxllm; model = jaxllm.load({str(TINY)!r}, backend='numba'); jaxllm.generate(model, [1], max_new_tokens=2)\n"
+GENERATE = f"""
+import jaxllm
+model = jaxllm.load({str(TINY)!r}, backend="numba")
+jaxllm.generate(model, [1], max_new_tokens=2)
+"""
 
 
 def python(code, **variables):
@@ -167,7 +171,7 @@ def test_a_damaged_or_unwritable_cache_compiles_afresh(tmp_path, monkeypatch):
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     compile_afresh()
-    (stored,) = native.cache_folder().iterdir()
+    (stored,) = tmp_path.rglob("threads.number")
     stored.write_bytes(damaged := stored.read_bytes()[:-100])
     assert len(compile_afresh()) > len(damaged) and stored.read_bytes() != damaged
     monkeypatch.setenv("XDG_CACHE_HOME", str(stored))  # A file, so no folder can be made in it.
@@ -181,7 +185,7 @@ def test_a_step_updates_the_cache_in_place(backend, kv_cache):
     params = params.replace(layers=params.layers * 8, config=jaxllm.Config(**vars(params.config) | {"layers": 16}))
     cache, state = jaxllm.KVCache.create(params, 2, 4096), programs.blank_state(params.backend, params.config, 2)
     arguments = jaxllm.Sampling.create(2, eos_token_id=2), np.zeros((2, 4), np.int32), None
-    memory = programs.advance.lower(params, cache, state, *arguments).compile().memory_analysis()
+    memory = programs.advance.lower(programs.Flat.of(params), cache, state, *arguments).compile().memory_analysis()
     assert memory.alias_size_in_bytes >= cache.nbytes - 64
     # The reference has scores and one layer's keys in float32. A copy of the cache would be far more.
     assert memory.temp_size_in_bytes < cache.nbytes / (16 if backend == "numba" else 1)

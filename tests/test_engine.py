@@ -192,6 +192,12 @@ def test_a_wrong_option_of_load_is_named(options):
         jaxllm.load(TINY, **options)
 
 
+def test_a_model_too_large_for_the_machine_is_refused_before_it_is_read():
+    checkpoint = open_checkpoint(TINY)
+    with pytest.raises(ValueError, match=r"at least 864,000\.\d GB"):
+        jaxllm.load(dataclasses.replace(checkpoint, config=dataclasses.replace(checkpoint.config, hidden=10**12)))
+
+
 def test_the_pure_layer_names_an_id_out_of_range(tiny):
     for call in jaxllm.forward, lambda *given: jaxllm.generate_tokens(*given, None, jaxllm.Sampling.create(1), 2):
         with pytest.raises(ValueError, match="301"):

@@ -4,7 +4,19 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-ORDER = ["config", "backend", "sharding", "weights", "layers", "cache", "sampling", "ops", "model", "decoding"]
+ORDER = [
+    "folders",
+    "config",
+    "backend",
+    "sharding",
+    "weights",
+    "layers",
+    "cache",
+    "sampling",
+    "ops",
+    "model",
+    "decoding",
+]
 ORDER += ["text", "formats", "engine", "api", "serve", "cli"]
 
 

@@ -19,6 +19,7 @@ from jaxllm.cli.generate import generate
 from jaxllm.cli.options import spread_groups
 from jaxllm.cli.score import score
 from jaxllm.cli.serve import serve
+from jaxllm.folders import cache_folder
 
 MISTAKE, INTERRUPTED, PIPE_CLOSED = 2, 130, 141  # The last two as a shell reports SIGINT and SIGPIPE.
 
@@ -68,8 +69,8 @@ def _keep_compiled_programs() -> None:
     """Turns on JAX's compile cache, unless the user has set it up or there is nowhere to write."""
     if "JAX_COMPILATION_CACHE_DIR" in os.environ:
         return
-    with contextlib.suppress(OSError, RuntimeError):  # The second is for a user without a home.
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxllm", "xla")
+    with contextlib.suppress(OSError):
+        folder = cache_folder("xla")
         folder.mkdir(parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):
             os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)

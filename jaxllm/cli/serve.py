@@ -1,6 +1,5 @@
 """`jaxllm serve`."""
 
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
@@ -16,10 +15,9 @@ def serve(
     loading: Loading,
 ) -> None:
     """Serve a model over OpenAI's protocol."""
-    if missing := [name for name in ("fastapi", "uvicorn") if find_spec(name) is None]:
-        raise ValueError(f'serving needs {" and ".join(missing)}; in the checkout, run pip install ".[serve]"')
+    from jaxllm.serve import require_extra, serve
+
+    require_extra()
     if api_key == "":
         raise ValueError("--api-key is empty; give a key, or leave the flag out to serve without one")
-    from jaxllm.serve import serve
-
     serve(loading.load(), host=host, port=port, api_key=api_key)

@@ -12,8 +12,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxllm.cache.kv import KVCache
 from jaxllm.cache.span import Span
+from jaxllm.layers import Hidden
 from jaxllm.model import explicit
-from jaxllm.model.decoder import Hidden, logits_of, run_layers
+from jaxllm.model.decoder import logits_of, run_layers
 from jaxllm.model.params import Params
 
 Tokens = Int[Array, "batch time"]

@@ -1,6 +1,7 @@
 """`load` and `save`."""
 
 import dataclasses
+import math
 import os
 from typing import Any
 
@@ -10,11 +11,15 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxllm.cache.store import STORED
+from jaxllm.config import Config
 from jaxllm.engine.model import Model
 from jaxllm.engine.placing import place
-from jaxllm.formats import Checkpoint, open_checkpoint
-from jaxllm.model.params import named
+from jaxllm.engine.room import memory
+from jaxllm.formats import Checkpoint, open_checkpoint, write_checkpoint
+from jaxllm.model.packing import unpack
+from jaxllm.model.params import named, specs
 from jaxllm.ops.choice import choose_backend
+from jaxllm.weights.quantized import Quantized
 
 FLOATS = ("float32", "bfloat16", "float16")
 
@@ -44,6 +49,7 @@ def load(
     devices = _checked_mesh(mesh)
     checkpoint = source if isinstance(source, Checkpoint) else open_checkpoint(source, revision, max_context)
     config = dataclasses.replace(checkpoint.config, dtype=dtype or checkpoint.config.dtype)
+    _check_memory(checkpoint, config, mode, devices)
     chosen = dataclasses.replace(choose_backend(backend, config.vocab, devices), kv_cache=kv_cache)
     return Model(
         packed=place(config, chosen, checkpoint.read, mode),
@@ -58,11 +64,18 @@ def load(
 
 def save(model: Model, folder: str | os.PathLike[str], format: str = "orbax") -> None:
     """Write a folder that `load` opens on any mesh or back end. With `format="hf"`, transformers opens it too."""
-    from jaxllm.formats import write_checkpoint
-    from jaxllm.model.packing import unpack
-
     read = named(unpack(model.packed)).__getitem__
     write_checkpoint(Checkpoint(model.config, read, model.tokenizer, model.defaults, model.hf_config), folder, format)
+
+
+def _check_memory(checkpoint: Checkpoint, config: Config, mode: str | None, mesh: Mesh | None) -> None:
+    """Refuse at once what the system would otherwise kill halfway. One matrix stands for the rest."""
+    sample = checkpoint.read("layers.0.q")
+    bits = sample.bits if isinstance(sample, Quantized) else int(mode[3:]) if mode else jnp.finfo(config.dtype).bits
+    needed = sum(math.prod(spec.shape) for spec in specs(config).values()) * bits / 8
+    if needed > (available := memory(mesh)):
+        sizes = f"at least {needed / 1e9:,.1f} GB, and there are {available / 1e9:,.1f} GB of memory"
+        raise ValueError(f"the weights take {sizes}; quantize them, use a larger mesh, or pick a smaller model")
 
 
 def _one_of(option: str, value: Any, names: tuple[str, ...]) -> Any:

@@ -49,11 +49,14 @@ def _first_seen(tree: Any) -> Any:
 
 
 def _program(function: Callable[..., Any]) -> Any:
-    """`function(params, cache, state, ...)` gives the next cache and state, and a result for the host."""
+    """`function(params, cache, state, ...)` gives the next cache and state, and a result for the host.
+
+    The program takes the parameters as a `Flat`.
+    """
 
     @functools.wraps(function)
-    def placed(params: Flat | Params, *arguments: Any, **static: Any) -> Any:
-        params = jax.tree.unflatten(params.tree, params.leaves) if isinstance(params, Flat) else params
+    def placed(flat: Flat, *arguments: Any, **static: Any) -> Any:
+        params = jax.tree.unflatten(flat.tree, flat.leaves)
         cache, state, result = function(params, *arguments, **static)
         # Shardings that drift would recompile the next call, and every host has to be able to read the result.
         place = functools.partial(constrain, mesh=params.backend.mesh, config=params.config)

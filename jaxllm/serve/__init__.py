@@ -7,10 +7,14 @@ if TYPE_CHECKING:
     from jaxllm.engine.model import Model
 
 
+def require_extra() -> None:
+    if missing := [name for name in ("fastapi", "uvicorn") if find_spec(name) is None]:
+        raise ValueError(f'serving needs {" and ".join(missing)}; in the checkout, run pip install ".[serve]"')
+
+
 def serve(model: "Model", host: str = "127.0.0.1", port: int = 8000, api_key: str | None = None) -> None:
     """Answer requests until SIGTERM or Ctrl-C, then let the running ones finish. Port 0 picks a free port."""
-    if not (find_spec("fastapi") and find_spec("uvicorn")):
-        raise ValueError('the server needs the serve extra; install it with: pip install ".[serve]"')
+    require_extra()
     from jaxllm.serve.process import run
 
     run(model, host, port, api_key)

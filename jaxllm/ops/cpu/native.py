@@ -17,6 +17,8 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
+from jaxllm.folders import cache_folder
+
 # Numba's own variables also narrow the instructions that the kernels choose.
 CPU = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
 FEATURES = os.environ.get("NUMBA_CPU_FEATURES", "" if CPU == "generic" else llvm.get_host_cpu_features().flatten())
@@ -61,10 +63,6 @@ def compile_unit(unit: str, options: tuple[object, ...]) -> llvm.ModuleRef:
     return module
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "jaxllm", "kernels", fingerprint())
-
-
 @functools.cache
 def fingerprint() -> str:
     """Changes with anything that the machine code depends on."""
@@ -76,7 +74,7 @@ def fingerprint() -> str:
 
 @functools.cache
 def machine_code(unit: str, options: tuple[object, ...]) -> bytes:
-    path = cache_folder() / "-".join([unit, *map(str, options)])
+    path = cache_folder("kernels", fingerprint(), "-".join([unit, *map(str, options)]))
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if stored[:32] == hashlib.sha256(stored[32:]).digest():  # Damaged code would crash the process.

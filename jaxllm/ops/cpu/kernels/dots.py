@@ -133,7 +133,7 @@ def dot_codes(_: Any, sums: Any, chunk: Any, x: Any, stride: Any, bits: Any, fir
         for quad in range(first.literal_value, last.literal_value):
             codes, factors = (
                 _codes(builder, args[1], quad, bits.literal_value),
-                read_column(builder, *args[2:4], len(rows), quad),
+                read_column(builder, args[2], args[3], len(rows), quad),
             )
             rows = [
                 _quads(builder, row, codes, factor, bits.literal_value)

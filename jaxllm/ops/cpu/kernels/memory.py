@@ -13,15 +13,16 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 from jaxllm.ops.cpu import native
 from jaxllm.ops.cpu.structs import Struct
 
-# To Numba an integer may be an address, so kernels mark their parameters with these names only for the reader.
+# Numba infers the real types. These names are for the reader.
 Pointer = Any
 Record = Any
+Float32 = Any
 Unit = Callable[[int, int], int]
 
 WORD, INT = ir.IntType(64), ir.IntType(32)
 # NumPy's error model drops the checks that could raise, and no reference counting means no allocation.
 OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
-inline: Any = njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
+inline: Any = njit(**OPTIONS | {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True})
 primitive: Any = intrinsic(prefer_literal=True)
 
 

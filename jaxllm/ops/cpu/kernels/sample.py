@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from jaxllm.ops.cpu.kernels.functions import exp, log
-from jaxllm.ops.cpu.kernels.memory import Pointer, Record, Unit, address, inline, struct_at, symbol, words
+from jaxllm.ops.cpu.kernels.memory import Float32, Pointer, Record, Unit, address, inline, struct_at, symbol, words
 from jaxllm.ops.cpu.kernels.threads import parallel
 from jaxllm.ops.cpu.kernels.transfers import load, load_first, store, store_chosen
 from jaxllm.ops.cpu.kernels.vectors import (
@@ -127,7 +127,7 @@ def _gather(scores: Pointer, ids: Pointer, size: int, floor: float) -> int:
 
 
 @inline
-def _cut(scores: Pointer, weights: Pointer, weighted: bool, size: int, target: float, best: float) -> float:
+def _cut(scores: Pointer, weights: Pointer, weighted: bool, size: int, target: float, best: float) -> Float32:
     """The highest score such that the scores from it up weigh `target`. Both bounds move to real scores each time."""
     low, high = np.float32(-LARGEST), best
     while low < high:
