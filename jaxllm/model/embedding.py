@@ -1,6 +1,5 @@
 """The decoder's input: tokens and positions as vectors."""
 
-
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
