@@ -22,6 +22,14 @@ class Rope:
     long_frequencies: tuple[float, ...] | None = None  # LongRoPE: for a sequence longer than `long_after`.
     long_after: int = 0
 
+    def check_unchanged(self, shortest: int, longest: int) -> None:
+        """For callers that cannot turn their cached keys anew."""
+        if self.long_frequencies and shortest <= self.long_after < longest:
+            raise ValueError(
+                f"this model's RoPE changes past {self.long_after} tokens, which the reply could pass; "
+                "lower max_new_tokens, or use generate without beams"
+            )
+
     @classmethod
     def plain(cls, dims: int, base: float = 10_000.0) -> "Rope":
         return cls(tuple(base ** (-i / dims) for i in range(0, dims, 2)))

@@ -316,6 +316,41 @@ def test_chat_prefills_only_the_new_turn(tiny):
     assert len(chat.messages) == 5
 
 
+def test_two_chats_that_take_turns_both_keep_their_history(tiny):
+    model = dataclasses.replace(tiny)
+    chats = [Chat(model, system=text * 20) for text in ("Be brief. ", "Say more. ")]
+    firsts = [chat.send("One", **FREE) for chat in chats]
+    for chat, first in zip(chats, firsts, strict=True):
+        assert chat.send("Two", **FREE).cached_tokens >= len(first.prompt_tokens) - 1
+
+
+def test_arrays_ranges_and_keys_stand_for_lists_and_seeds(tiny):
+    settings = FREE | {"temperature": 1.0}
+    expected = generate(tiny, [5, 6, 7], **settings, seed=3)
+    for prompt in range(5, 8), np.arange(5, 8), list(jax.numpy.arange(5, 8)):
+        assert generate(tiny, prompt, **settings, seed=jax.random.key(3), stop=np.array(["never"])) == expected
+    traced = jax.jit(lambda key: jaxllm.Sampling.create(2, seed=key).seed)(jax.random.key(3))
+    np.testing.assert_array_equal(traced, jaxllm.Sampling.create(2, seed=3).seed)
+    assert tiny.tokenizer.decode(np.int32(70)) == tiny.tokenizer.decode(iter([70])) == tiny.tokenizer.decode([70])
+
+
+def test_what_would_be_silently_wrong_is_refused(tiny):
+    phi3, gpt2 = (jaxllm.load(FIXTURES / "families" / name, backend="xla") for name in ("phi3", "gpt2"))
+    prompt, cache = [5] * (phi3.config.rope.long_after - 2), jaxllm.KVCache.create(tiny.params, 2, 8)
+    for message, call in [
+        ("RoPE changes", lambda: generate(phi3, prompt, num_beams=2)),
+        ("RoPE changes", lambda: jaxllm.generate_tokens(phi3.params, [prompt], None, jaxllm.Sampling.create(1), 4)),
+        ("parents must be 2", lambda: cache.reorder([0, 0, 0])),
+        ("parents must be 2", lambda: cache.reorder([0, 5])),
+        ("stop_gradient", lambda: jax.grad(lambda params: jaxllm.decode(params, [1, 2], cache)[0].sum())(tiny.params)),
+        ("model.params", lambda: jaxllm.forward(tiny, [[1]])),
+        ("jaxllm.load", lambda: generate(tiny.params, "a")),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+    assert jaxllm.KVCache.create(gpt2.params, 1, 999).capacity == gpt2.config.context
+
+
 def test_score_follows_token_logprobs_across_chunks_contexts_and_cached_prefixes(model):
     tokens = ids(700, 4)
     expected = np.asarray(jaxllm.token_logprobs(model.params, [tokens]))[0]

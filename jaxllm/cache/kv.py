@@ -49,6 +49,8 @@ class KVCache(struct.PyTreeNode):
                 f"a cache needs a batch and capacity of 1 or more, a type among {', '.join(STORED)} and the layout "
                 f"'tokens' or 'tiles'; got {batch}, {capacity}, {name} and {layout!r}"
             )
+        if config.positions == "learned":  # A row that runs out of positions is then flagged like any full one.
+            capacity = min(capacity, config.context)
         tiles, dim = tile_count(capacity), config.head_dim
         keys = values = (capacity, dim)
         if layout == "tiles" or (layout is None and backend.attend.name == "numba"):
@@ -101,6 +103,10 @@ class KVCache(struct.PyTreeNode):
     def reorder(self, parents: ArrayLike | list[int]) -> "KVCache":
         """Let row i carry on from row `parents[i]`. Only the beam table moves."""
         rows = jnp.asarray(parents, jnp.int32)
+        if rows.shape != (self.batch,) or not (
+            isinstance(rows, Tracer) or set(rows.tolist()) <= set(range(self.batch))
+        ):
+            raise ValueError(f"parents must be {self.batch} row numbers below {self.batch}; got {parents}")
         table = own_slots(self.batch, self.layers[0][0].capacity) if self.table is None else self.table
         return self.replace(lengths=self.lengths[rows], overflowed=self.overflowed[rows], table=table[rows])
 

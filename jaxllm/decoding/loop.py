@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import struct
+from jax.core import Tracer
 from jaxtyping import Array, Float, Int
 
 from jaxllm.cache.kv import KVCache
-from jaxllm.decoding.steps import Lengths, Tokens, extend, prefill
+from jaxllm.decoding.steps import Lengths, Tokens, checked, extend, prefill
 from jaxllm.model import explicit
 from jaxllm.model.decoder import logits_of
 from jaxllm.model.params import Params
@@ -40,11 +41,13 @@ def generate_tokens(params: Params, tokens: Tokens, lengths: Any, sampling: Samp
     """Prefill, then one scan of single tokens. End tokens default to the config's."""
     if max_new_tokens < 1:
         raise ValueError(f"max_new_tokens is {max_new_tokens}, but must be at least 1")
-    config, tokens = params.config, jnp.asarray(tokens)
+    config, tokens = checked(params).config, jnp.asarray(tokens)
     capacity = tokens.shape[-1] + max_new_tokens - 1
     if config.positions == "learned" and capacity > config.context:
         raise ValueError(f"{capacity} tokens are more than the {config.context} positions that this model has")
     logits, cache = prefill(params, tokens, lengths, KVCache.create(params, len(tokens), capacity))
+    if config.rope and config.rope.long_frequencies:
+        config.rope.check_unchanged(0 if isinstance(cache.lengths, Tracer) else int(cache.lengths.min()), capacity)
     return _roll_out(params, logits, cache, tokens, sampling.with_default_eos(config.eos_ids), steps=max_new_tokens)
 
 

@@ -129,7 +129,7 @@ def _prefill(params: Params, tokens: Tokens, counts: Lengths, cache: KVCache) ->
 
 def _whole(params: Params, tokens: Any, lengths: Any, prefixes: Any) -> tuple[Any, Span]:
     """Check what can be known of the input now, and describe it as sequences that start at position 0."""
-    tokens, config = _array(tokens), params.config
+    tokens, config = _array(tokens), checked(params).config
     if tokens.ndim != 2 or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
         raise ValueError(f"tokens must be integers of shape [batch, time]; got {tokens.dtype} {list(tokens.shape)}")
     batch, time = tokens.shape
@@ -149,6 +149,12 @@ def _per_row(name: str, values: Any, batch: int) -> Any:
     if values.shape not in ((), (1,), (batch,)) or not jnp.issubdtype(values.dtype, jnp.integer):
         raise ValueError(f"{name} must be one integer or {batch} of them; got {values.dtype} {list(values.shape)}")
     return values.astype(np.int32) + np.zeros(batch, np.int32)
+
+
+def checked(params: Any) -> Params:
+    if not isinstance(params, Params):
+        raise ValueError(f"params is a {type(params).__name__}, but must be model.params or model.packed")
+    return params
 
 
 def check_ids(ids: Any, vocab: int) -> None:

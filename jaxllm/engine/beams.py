@@ -68,6 +68,9 @@ class Search:
 def search(scheduler: Scheduler, searches: list[Search]) -> None:
     """Run as many searches at a time as the scheduler has slots for."""
     searches = [search for search in searches if not search.request.finished]
+    if rope := scheduler.params.config.rope:
+        for request in (search.request for search in searches):
+            rope.check_unchanged(len(request.prompt), len(request.prompt) + request.budget - 1)
     at_once = max(scheduler.max_batch // searches[0].width, 1) if searches else 1
     for first in range(0, len(searches), at_once):
         with jax.set_mesh(None):

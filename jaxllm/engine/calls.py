@@ -7,7 +7,7 @@ from typing import Any
 from tqdm import tqdm
 
 from jaxllm.engine.beams import Search, search
-from jaxllm.engine.model import Model
+from jaxllm.engine.model import Model, checked_model
 from jaxllm.engine.prompts import fitted, split_prompts, token_ids, tokenizer_of
 from jaxllm.engine.request import Request
 from jaxllm.engine.results import Piece, Score
@@ -38,6 +38,7 @@ def stream(model: Model, prompt: Any, **settings: Any) -> Generator[Piece, None,
 
 def score(model: Model, text_or_ids: Any, context: Any = None) -> Any:
     """The log-probability of every token that has one before it. Gives a `Score`, or a list of them for several."""
+    checked_model(model)
     texts, single = split_prompts(text_or_ids)
     contexts, single_context = split_prompts(context)
     if single_context or single:

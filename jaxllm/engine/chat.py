@@ -5,7 +5,7 @@ from collections.abc import Generator
 from typing import Any
 
 from jaxllm.engine.calls import generate, stream
-from jaxllm.engine.model import Model
+from jaxllm.engine.model import Model, checked_model
 from jaxllm.engine.results import Generation, Piece
 
 
@@ -13,7 +13,8 @@ class Chat:
     """`messages` is the whole state, and may be edited. A turn that fails or is not read to its end is left out."""
 
     def __init__(self, model: Model, system: str | None = None) -> None:
-        self.model = model
+        self.model = checked_model(model)
+        model.scheduler.room.chats.add(self)
         self.messages: list[dict[str, Any]] = [] if system is None else [{"role": "system", "content": system}]
 
     def send(self, text: str, **settings: Any) -> Generation:

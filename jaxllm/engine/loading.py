@@ -19,9 +19,11 @@ from jaxllm.formats import Checkpoint, open_checkpoint, write_checkpoint
 from jaxllm.model.packing import unpack
 from jaxllm.model.params import named, specs
 from jaxllm.ops.choice import choose_backend
+from jaxllm.sampling.limits import Limits
 from jaxllm.weights.quantized import Quantized
 
 FLOATS = ("float32", "bfloat16", "float16")
+CAP = Limits(np.int32, 1, math.inf, "a whole number from 1 up")
 
 
 def load(
@@ -43,9 +45,8 @@ def load(
         raise ValueError(f"load has no option {next(iter(unknown))!r}; it takes {options}")
     dtype, kv_cache = _one_of("dtype", dtype, FLOATS), _one_of("kv_cache", kv_cache, tuple(STORED))
     mode = _one_of("quantize", quantize, ("int8", "int4"))
-    for name, limit in ("max_batch", max_batch), ("max_context", max_context):
-        if limit is not None and (type(limit) is not int or limit < 1):
-            raise ValueError(f"{name} is {limit!r}, but must be a whole number from 1 up")
+    max_batch = None if max_batch is None else CAP.check("max_batch", max_batch)
+    max_context = None if max_context is None else CAP.check("max_context", max_context)
     devices = _checked_mesh(mesh)
     checkpoint = source if isinstance(source, Checkpoint) else open_checkpoint(source, revision, max_context)
     config = dataclasses.replace(checkpoint.config, dtype=dtype or checkpoint.config.dtype)

@@ -10,6 +10,7 @@ from jax.core import eval_context
 
 from jaxllm.backend import Backend
 from jaxllm.config import Config
+from jaxllm.decoding.steps import checked
 from jaxllm.engine.placing import place
 from jaxllm.engine.scheduler import Scheduler
 from jaxllm.model.explicit import with_automatic_axes
@@ -51,7 +52,7 @@ class Model:
 
     def replace(self, *, params: Params) -> "Model":
         """A model with other weights of the same shapes. It compiles nothing new and has no cached prefixes."""
-        tensors = named(unpack(params))
+        tensors = named(unpack(checked(params)))
         return dataclasses.replace(self, packed=place(self.config, self.backend, tensors.__getitem__))
 
     def __repr__(self) -> str:
@@ -61,3 +62,9 @@ class Model:
             f"Model({self.name!r}: {config.family}, {config.layers} layers of width {config.width}, {config.dtype}, "
             f"{self.packed.nbytes / 1e6:,.1f} MB, context {self.max_context:,}, on {where})"
         )
+
+
+def checked_model(model: Any) -> Model:
+    if not isinstance(model, Model):
+        raise ValueError(f"the model is a {type(model).__name__}, but must be what jaxllm.load gives")
+    return model

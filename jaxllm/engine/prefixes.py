@@ -13,6 +13,9 @@ def best_slot(slots: Slots, request: Request) -> tuple[int, int, int]:
     # Of the free slots, take the one that gains the most, and of those the one that has the least to lose.
     slot = max(free, key=lambda slot: (kept[slot], -len(slots.held[slot])))
     source = max(range(len(kept)), key=kept.__getitem__)
+    empty = [slot for slot in free if not slots.held[slot]]
+    if empty and len(slots.held[slot]) - kept[slot] > WORTH_COPYING:  # Someone may come back for the rest.
+        return empty[0], source if kept[source] else empty[0], kept[source]
     source = source if kept[source] >= kept[slot] + WORTH_COPYING else slot
     return slot, source, kept[source]
 

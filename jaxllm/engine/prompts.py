@@ -1,6 +1,5 @@
 """Reads the forms that a prompt comes in: text, messages, token ids, or a list of any of those."""
 
-import numbers
 import reprlib
 from collections.abc import Mapping
 from typing import Any
@@ -13,8 +12,8 @@ from jaxllm.text.tokenizer import Tokenizer
 def split_prompts(prompt: Any) -> tuple[list[Any], bool]:
     """The prompts, and whether it was a single one."""
     prompt = _plain(prompt)
-    if isinstance(prompt, list) and prompt and isinstance(_plain(prompt[0]), str | list):
-        return [_plain(one) for one in prompt], False
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list | None):
+        return prompt, False
     return [prompt], True
 
 
@@ -35,8 +34,8 @@ def token_ids(model: Model, prompt: Any, /, **template_arguments: Any) -> list[i
         return tokenizer_of(model).encode(prompt)
     if is_chat(prompt):
         return tokenizer_of(model).apply_chat_template(prompt, **template_arguments)
-    if isinstance(prompt, list) and all(type(x) is int or isinstance(x, numbers.Integral) for x in prompt):
-        return [int(token) for token in prompt]
+    if isinstance(prompt, list) and all(type(x) is int for x in prompt):
+        return prompt
     raise ValueError(f"a prompt must be text, a list of messages or a list of token ids; got {reprlib.repr(prompt)}")
 
 
@@ -55,5 +54,8 @@ def tokenizer_of(model: Model) -> Tokenizer:
     return model.tokenizer
 
 
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else list(value) if isinstance(value, tuple) else value
+def _plain(value: Any, depth: int = 2) -> Any:
+    """Arrays and other sequences as lists, and array scalars as numbers."""
+    if isinstance(value, list | tuple | range) and depth:
+        return [item if type(item) is int else _plain(item, depth - 1) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value

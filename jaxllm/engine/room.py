@@ -1,6 +1,7 @@
 """How many slots the engine keeps, and how long they are: what the requests need, as far as memory allows."""
 
 import itertools
+from weakref import WeakSet
 
 import jax
 import psutil
@@ -29,6 +30,7 @@ def memory(mesh: jax.sharding.Mesh | None) -> int:
 class Room:
     def __init__(self, params: Params, max_batch: int, max_context: int) -> None:
         self.params, self.max_batch, self.max_context = params, max_batch, max_context
+        self.chats: WeakSet[object] = WeakSet()  # Each gets a slot to keep its history in.
         mesh = params.backend.mesh
         weights = params.nbytes * (mesh.shape.get("data", 1) if mesh else 1)
         token_bytes = jax.eval_shape(lambda: KVCache.create(params, 1, MIN_CAPACITY)).nbytes / MIN_CAPACITY
@@ -38,9 +40,13 @@ class Room:
         running = slots.requests.values() if slots else ()
         needs = [len(request.tokens) + min(request.remaining, LOOKAHEAD) for request in arrivals]
         needs += [len(request.tokens) + min(request.remaining, MAX_BURST) for request in running]
-        count = whole_shards(min(bucket(len(needs)), self.max_batch), self.params.backend.mesh)
-        capacity = min(bucket(max(needs), MIN_CAPACITY), self.max_context)
-        return _grown(slots, (count, capacity)) if running else (count, capacity)
+        count, capacity = self._count(len(needs)), min(bucket(max(needs), MIN_CAPACITY), self.max_context)
+        shape = _grown(slots, (count, capacity)) if running else (count, capacity)
+        roomier = max(shape[0], self._count(len(self.chats))), shape[1]
+        return roomier if self.fits(roomier) else shape
+
+    def _count(self, sequences: int) -> int:
+        return whole_shards(min(bucket(sequences), self.max_batch), self.params.backend.mesh)
 
     def fits(self, shape: Shape) -> bool:
         return shape[0] * shape[1] <= self.tokens
@@ -53,6 +59,8 @@ class Room:
         # The CPU kernel skips unused room, so there only growth has a cost.
         free = self.params.backend.attend.name == "numba" and (count, capacity) == _grown(slots, (0, 0))
         if free or count * capacity <= 2 * shape[0] * shape[1]:
+            return True
+        if len(self.chats) > 1:
             return True
         pairs = itertools.product(range(slots.cache.batch), arrivals)
         return any(2 * reusable(slots, slot, request) >= len(request.tokens) for slot, request in pairs)

@@ -11,13 +11,13 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxllm.engine.drafts import Drafts, ModelDrafts, NgramDrafts
-from jaxllm.engine.model import Model
+from jaxllm.engine.model import Model, checked_model
 from jaxllm.engine.prompts import encode, is_chat, split_prompts
 from jaxllm.engine.request import Request
 from jaxllm.engine.slots import MAX_TOP_LOGPROBS
 from jaxllm.sampling import Sampling
 from jaxllm.sampling.limits import SETTINGS, Limits, listed, per_row
-from jaxllm.sampling.seeds import seed_words
+from jaxllm.sampling.seeds import is_key, row_seeds, seed_words
 from jaxllm.text.grammar import Grammar
 from jaxllm.text.stream import TextStream
 from jaxllm.text.tools import MARKERS, ToolCallStream
@@ -47,7 +47,7 @@ class Job:
 
 
 def prepare(model: Model, prompt: Any, /, **given: Any) -> Job:
-    settings = _checked(model, given)
+    settings = _checked(checked_model(model), given)
     prompts, single = split_prompts(prompt)
     copies, count = settings["num_return_sequences"], len(prompts) * settings["num_return_sequences"]
 
@@ -62,17 +62,16 @@ def prepare(model: Model, prompt: Any, /, **given: Any) -> Job:
         BUDGET.check("max_new_tokens", budget, row // copies) for row, budget in enumerate(column("max_new_tokens"))
     ]
     requests = []
-    if prompts:
-        eos = settings.get("eos_token_id", model.config.eos_ids)
-        columns = {name: column(name) for name in PER_ROW}
-        sampling = Sampling.create(count, vocab=model.config.vocab, eos_token_id=eos, seed=0, **columns)
-        sampling = sampling.replace(seed=_seeds(model, settings.get("seed"), len(prompts), copies))
-        _check_combination(settings, given, greedy=not sampling.temperature.any())
-        rows = zip(repeated(encoded), repeated(prompts), budgets, strict=True)
-        for index, (tokens, source, budget) in enumerate(rows):
-            row = jax.tree.map(lambda values: values[index : index + 1], sampling)  # noqa: B023
-            request = Request(tokens, row, min(budget, model.max_context - len(tokens)), index)
-            requests.append(_equipped(request, model, settings, is_chat(source)))
+    eos = settings.get("eos_token_id", model.config.eos_ids)
+    columns = {name: column(name) for name in PER_ROW}
+    sampling = Sampling.create(count, vocab=model.config.vocab, eos_token_id=eos, seed=0, **columns)
+    sampling = sampling.replace(seed=_seeds(model, settings.get("seed"), len(prompts), copies))
+    _check_combination(settings, given, greedy=not sampling.temperature.any())
+    rows = zip(repeated(encoded), repeated(prompts), budgets, strict=True)
+    for index, (tokens, source, budget) in enumerate(rows):
+        row = jax.tree.map(lambda values: values[index : index + 1], sampling)  # noqa: B023
+        request = Request(tokens, row, min(budget, model.max_context - len(tokens)), index)
+        requests.append(_equipped(request, model, settings, is_chat(source)))
     return Job(requests, single and copies == 1, settings["num_beams"], settings["length_penalty"], copies)
 
 
@@ -83,7 +82,8 @@ def _checked(model: Model, given: dict[str, Any]) -> dict[str, Any]:
         raise ValueError(f"there is no setting {name!r}; {cure}")
     settings = DEFAULTS | model.defaults | {name: value for name, value in given.items() if value is not None}
     for name, limits in LIMITS.items():
-        limits.check(name, settings[name])
+        settings[name] = limits.check(name, settings[name])
+    settings["stop"] = listed(settings.get("stop", ()))
     if settings["num_beams"] > 1:  # The checkpoint's defaults are for sampling.
         settings |= {name: given.get(name) for name in RANDOM}
     if model.tokenizer is None and (needs_text := [n for n in ("stop", "schema", "tools") if settings.get(n)]):
@@ -115,6 +115,7 @@ def _check_combination(settings: dict[str, Any], given: dict[str, Any], greedy: 
 
 
 def _seeds(model: Model, seed: Any, prompts: int, copies: int) -> np.ndarray:
+    seed = row_seeds(seed, seed.size) if is_key(seed) else seed
     seeds = listed(seed)
     if len(seeds) == 1:
         words = seed_words(seed, prompts * copies)
@@ -131,7 +132,7 @@ def _equipped(request: Request, model: Model, settings: dict[str, Any], chat: bo
     if model.tokenizer:
         tools = settings.get("tools")
         context = [] if chat else request.prompt
-        request.text = TextStream(model.tokenizer, context, settings.get("stop", ()), MARKERS if tools else ())
+        request.text = TextStream(model.tokenizer, context, settings["stop"], MARKERS if tools else ())
         request.calls = ToolCallStream(tools) if tools else None
         if "schema" in settings:
             request.grammar = Grammar(model.tokenizer, settings["schema"], model.config.vocab, sorted(request.eos_ids))

@@ -23,6 +23,8 @@ def embed_tokens(params: Params, tokens: Int[Array, "batch time"], span: Span) -
         x += params.positions[span.positions].astype(jnp.float32)
     # A traced id cannot raise, and JAX would clamp it to another token's. NaN at least shows.
     known = (tokens >= 0) & (tokens < config.vocab)
+    if params.positions is not None:
+        known &= span.positions < config.context
     return jnp.where(span.live[..., None], jnp.where(known[..., None], x, jnp.nan), 0)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 
 from jaxllm.backend import Backend
 from jaxllm.model.params import Params
@@ -16,6 +17,8 @@ from jaxllm.weights.tiled import LANES, Tiled
 
 def pack(params: Params) -> Params:
     """Derive the layout that the back end is fastest with. The pure functions take either form."""
+    if params.backend.linear.name == "numba" and any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(params)):
+        raise ValueError("packing runs on the host; call pack outside jit, or leave the parameters plain")
     pages = HugePages()
     return map_linears(lambda weights: pack_linear(weights, params.backend, pages), params)
 

@@ -3,6 +3,7 @@
 import secrets
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
@@ -22,7 +23,10 @@ def row_seeds(seed: Any, batch: int) -> list[int]:
 def seed_words(seed: Any, batch: int) -> UInt32[Array | np.ndarray, "batch 2"]:
     """`row_seeds` as an array, low word first. It takes tracers too."""
     xp = jnp if is_traced(seed) else np
-    if isinstance(seed, Tracer):
+    if is_key(seed):
+        check_count("seed", seed.shape, batch)
+        words = xp.asarray(jax.random.key_data(seed)).reshape(seed.size, -1)[:, :-3:-1]  # key(n) is the seed n.
+    elif isinstance(seed, Tracer):
         check_count("seed", seed.shape, batch)
         words = jnp.stack(_split(jnp.atleast_1d(SEED.check("seed", seed)), 0), axis=1)
     else:
@@ -32,6 +36,10 @@ def seed_words(seed: Any, batch: int) -> UInt32[Array | np.ndarray, "batch 2"]:
         return words
     derived = threefry(words[:, 0], words[:, 1], _NO_STEP, xp.arange(1, batch, dtype=np.uint32))
     return xp.concatenate([words, xp.stack(derived, axis=1)])  # pyright: ignore[reportArgumentType]
+
+
+def is_key(seed: Any) -> bool:
+    return isinstance(seed, jax.Array) and jnp.issubdtype(seed.dtype, jax.dtypes.prng_key)
 
 
 def _split(seed: Any, row: int) -> tuple[Any, Any]:

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, overload
@@ -103,8 +103,10 @@ class Tokenizer:
         """1 if a BOS was put before a text that starts with its own, otherwise 0."""
         return int(encoding.ids[:2] == [self.bos_id, self.bos_id] and encoding.special_tokens_mask[0])
 
-    def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+    def decode(self, ids: Any, skip_special_tokens: bool = True) -> str:
         """Ids from `size` up, which a model's spare rows stand for, have no text."""
+        ids = ids.tolist() if hasattr(ids, "tolist") else ids
+        ids = [ids] if isinstance(ids, int) else list(ids)
         if (lowest := min(ids, default=0)) < 0:
             raise ValueError(f"token id {lowest} is negative; ids run from 0 to {self.size - 1}")
         return self.backend.decode([int(token) for token in ids if token < self.size], skip_special_tokens)
