@@ -105,7 +105,7 @@ def main(api_key=None, gate=None, **options):
 
     model = load(**options)
     settings._equipped = scripted(settings._equipped)
-    room = model.scheduler._room
+    room = model.scheduler._reach
 
     def gated_room(request):
         if gate and request.prompt[0] == 7 and request.pieces and Path(gate).exists():
@@ -113,7 +113,7 @@ def main(api_key=None, gate=None, **options):
             return 0
         return room(request)
 
-    model.scheduler._room = gated_room
+    model.scheduler._reach = gated_room
     serve(model, port=0, api_key=api_key)
 
 

@@ -212,8 +212,7 @@ def test_convert_keeps_the_chosen_form(run, tmp_path, format, options):
 
 def test_serve_hands_over_the_model_and_the_key(run, monkeypatch):
     calls = []
-    stand_in = types.SimpleNamespace(serve=lambda model, **options: calls.append((model.max_batch, options)))
-    monkeypatch.setitem(sys.modules, "jaxllm.serve", stand_in)
+    monkeypatch.setattr("jaxllm.serve.serve", lambda model, **options: calls.append((model.max_batch, options)))
     monkeypatch.setenv("JAXLLM_API_KEY", "secret")
     assert run("serve", *MODEL, "--max-batch", 3)[0] == 0
     assert calls == [(3, {"host": "127.0.0.1", "port": 8000, "api_key": "secret"})]

@@ -56,6 +56,6 @@ def tokenizer_of(model: Model) -> Tokenizer:
 
 def _plain(value: Any, depth: int = 2) -> Any:
     """Arrays and other sequences as lists, and array scalars as numbers."""
-    if isinstance(value, list | tuple | range) and depth:
-        return [item if type(item) is int else _plain(item, depth - 1) for item in value]
+    if isinstance(value, list | tuple | range):
+        return [item if type(item) is int or not depth else _plain(item, depth - 1) for item in value]
     return value.tolist() if hasattr(value, "tolist") else value

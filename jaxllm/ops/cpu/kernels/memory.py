@@ -22,7 +22,8 @@ Unit = Callable[[int, int], int]
 WORD, INT = ir.IntType(64), ir.IntType(32)
 # NumPy's error model drops the checks that could raise, and no reference counting means no allocation.
 OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
-inline: Any = njit(**OPTIONS | {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True})
+INLINED: dict[str, Any] = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+inline: Any = njit(**OPTIONS, **INLINED)
 primitive: Any = intrinsic(prefer_literal=True)
 
 
