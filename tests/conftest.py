@@ -1,5 +1,6 @@
 import contextlib
 import json
+import signal
 from pathlib import Path
 
 import jax
@@ -9,6 +10,8 @@ from hypothesis import settings
 import jaxllm
 
 jax.config.update("jax_num_cpu_devices", 8)
+# A background job ignores Ctrl-C, and the processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -237,7 +237,7 @@ def test_two_processes_share_the_cores():
 )
 def test_narrower_vectors_give_the_same_results(cpu, features, tests):
     """Without AVX2 the dot products are the plain arithmetic that other architectures get."""
-    code = f"import pytest; raise SystemExit(pytest.main(['-q', '-n0', 'tests/test_ops.py', '-k', {tests!r}]))"
+    code = f"import pytest; raise SystemExit(pytest.main(['-n0', 'tests/test_ops.py', '-k', {tests!r}]))"
     assert " passed" in python(code, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)
 
 
