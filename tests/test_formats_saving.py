@@ -49,6 +49,7 @@ def python(script, *arguments):
 def test_round_trip(name, format, tmp_path):
     write_checkpoint(family(name), tmp_path, format)
     assert contents(open_checkpoint(tmp_path)) == contents(family(name))
+    assert not any(bytes(tmp_path) in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
 
 
 @pytest.mark.parametrize("name", sorted(set(NAMES) - {"gemma3-multimodal", "qwen3-moe-stacked", "gpt2"}))
