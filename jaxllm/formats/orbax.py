@@ -58,10 +58,14 @@ def write_orbax(checkpoint: Checkpoint, folder: Path) -> None:
         handler = ocp.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=True, use_compression=False)
         with ocp.Checkpointer(handler) as writer:
             writer.save(staging / WEIGHTS, ocp.args.PyTreeSave(arrays, save_args=chunks))
-        # Orbax notes the folder's absolute path here, which is no business of those who get the checkpoint.
-        on_first_process(lambda: (staging / WEIGHTS / "commit_success.txt").write_text(""))
+        on_first_process(lambda: _hide_path(staging / WEIGHTS))
         if tokenizer := checkpoint.tokenizer:
             on_first_process(lambda: tokenizer.save(staging))
+
+
+def _hide_path(weights: Path) -> None:
+    """Orbax notes the folder's absolute path, which is no business of those who get the checkpoint."""
+    (weights / "commit_success.txt").write_text("Committed.\n")
 
 
 def _storable(tensor: Any) -> Any:
