@@ -1,5 +1,6 @@
 """Guesses at the next tokens, for speculative decoding. A wrong guess costs time and never changes a token."""
 
+from jaxllm.engine.prefixes import shared_length
 from jaxllm.engine.programs import MAX_BURST
 from jaxllm.engine.request import Request
 from jaxllm.engine.scheduler import Scheduler
@@ -17,8 +18,7 @@ class Drafts:
     def propose(self, request: Request, room: int) -> list[int]:
         start, draft = self._last
         if draft:
-            pairs = zip(draft, request.tokens[start:], strict=False)
-            accepted = next((index for index, (a, b) in enumerate(pairs) if a != b), len(draft))
+            accepted = shared_length(draft, request.tokens[start:])
             self._length = (
                 min(2 * self._length, MAX_BURST - 1) if accepted == len(draft) else (self._length + accepted + 1) // 2
             )

@@ -25,7 +25,13 @@ def reusable(slots: Slots, slot: int, request: Request) -> int:
     # A prefix-LM's keys depend on the whole prompt, and LongRoPE's on the sequence's length.
     if not held or slots.params.config.prefix_lm or slots.long[slot] != slots.is_long(request):
         return 0
-    limit = min(len(held), (len(request.tokens) if request.scored_from is None else max(request.scored_from, 1)) - 1)
-    if held[:limit] == request.tokens[:limit]:
+    limit = (len(request.tokens) if request.scored_from is None else max(request.scored_from, 1)) - 1
+    return shared_length(held, request.tokens[:limit])
+
+
+def shared_length(first: list[int], second: list[int]) -> int:
+    """How many leading tokens are the same."""
+    limit = min(len(first), len(second))
+    if first[:limit] == second[:limit]:
         return limit
-    return next(index for index, (a, b) in enumerate(zip(held, request.tokens, strict=False)) if a != b)
+    return next(index for index in range(limit) if first[index] != second[index])

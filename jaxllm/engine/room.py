@@ -58,9 +58,7 @@ class Room:
             return False
         # The CPU kernel skips unused room, so there only growth has a cost.
         free = self.params.backend.attend.name == "numba" and (count, capacity) == _grown(slots, (0, 0))
-        if free or count * capacity <= 2 * shape[0] * shape[1]:
-            return True
-        if len(self.chats) > 1:
+        if free or count * capacity <= 2 * shape[0] * shape[1] or len(self.chats) > 1:
             return True
         pairs = itertools.product(range(slots.cache.batch), arrivals)
         return any(2 * reusable(slots, slot, request) >= len(request.tokens) for slot, request in pairs)
