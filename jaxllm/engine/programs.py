@@ -15,19 +15,12 @@ from jaxllm.decoding.loop import Rollout, run
 from jaxllm.decoding.speculation import verify
 from jaxllm.decoding.steps import Lengths, Tokens, extend, score_targets
 from jaxllm.model.params import Params
+from jaxllm.ops import gpu
 from jaxllm.sampling import SamplerState, Sampling
 from jaxllm.sampling.reference import Allowed
 from jaxllm.sharding import CACHE_AXES, constrain
 
 MAX_BURST = 16  # Tokens that one call can give a row.
-
-GPU_OPTIONS = {
-    # A whole burst, with its loop and its branches, is launched as one CUDA graph.
-    "xla_gpu_graph_min_graph_size": 1,
-    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE,DYNAMIC_SLICE_FUSION",
-    # XLA would join small matrices that share an input by copying them in every step.
-    "xla_gpu_dot_merger_threshold_mb": 0,
-}
 
 
 class Flat(struct.PyTreeNode):
@@ -68,7 +61,7 @@ def _program(function: Callable[..., Any]) -> Any:
         )
 
     static = tuple(function.__kwdefaults__ or ())
-    return jax.jit(placed, donate_argnums=(1, 2), static_argnames=static, compiler_options=GPU_OPTIONS)
+    return jax.jit(placed, donate_argnums=(1, 2), static_argnames=static, compiler_options=gpu.COMPILER_OPTIONS)
 
 
 @_program
