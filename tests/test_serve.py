@@ -196,12 +196,12 @@ def test_logprobs_spell_out_the_text(client):
     assert offsets[-1] == len("play prose" + choice.text)
 
 
-def test_response_format(client):
+def test_response_format(client, model):
     schema = TOOLS[0]["function"]["parameters"]
     wanted = {"type": "json_schema", "json_schema": {"name": "city", "schema": schema, "strict": True}}
     (choice,) = chat(client, response_format=wanted, max_tokens=200, temperature=1, seed=0).choices
     jsonschema.validate(json.loads(choice.message.content), schema)
-    closing = {str(token): 100 for token in serving.Tokenizer.from_folder(serving.FOLDER).encode("}", False)}
+    closing = {str(token): 100 for token in model.tokenizer.encode("}", False)}
     (choice,) = chat(client, response_format={"type": "json_object"}, logit_bias=closing).choices
     assert (json.loads(choice.message.content), choice.finish_reason) == ({}, "stop")
 

@@ -6,12 +6,12 @@ import jsonschema
 import numpy as np
 import pytest
 
+from jaxllm.formats.tokenizer_files import load_tokenizer
 from jaxllm.text.grammar import Grammar
 from jaxllm.text.stream import TextStream
-from jaxllm.text.tokenizer import Tokenizer
 
 FOLDER = Path(__file__).parent / "fixtures" / "text"
-BYTES, PIECES = (Tokenizer.from_folder(FOLDER / name) for name in ("byte_level", "sentencepiece"))
+BYTES, PIECES = (load_tokenizer(FOLDER / name) for name in ("byte_level", "sentencepiece"))
 VOCAB = 421  # Spare rows, and a last word that is not full.
 
 

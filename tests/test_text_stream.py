@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from jaxllm.formats.tokenizer_files import load_tokenizer
 from jaxllm.text.stops import stops_for
 from jaxllm.text.stream import TextStream
 from jaxllm.text.terminal import printable
-from jaxllm.text.tokenizer import Tokenizer
 
 FOLDER = Path(__file__).parent / "fixtures" / "text"
-BYTES, PIECES = (Tokenizer.from_folder(FOLDER / name) for name in ("byte_level", "sentencepiece"))
+BYTES, PIECES = (load_tokenizer(FOLDER / name) for name in ("byte_level", "sentencepiece"))
 both = pytest.mark.parametrize("tokenizer", [BYTES, PIECES])
 seeded = settings(derandomize=True, deadline=None, database=None)
 

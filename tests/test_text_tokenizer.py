@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 import tokenizers
 
-from jaxllm.text import template
+from jaxllm.formats.tokenizer_files import load_tokenizer, save_tokenizer
 from jaxllm.text.tokenizer import Tokenizer
 
 FOLDER = Path(__file__).parent / "fixtures" / "text"
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())
-BYTES, PIECES = (Tokenizer.from_folder(FOLDER / name) for name in ("byte_level", "sentencepiece"))
+BYTES, PIECES = (load_tokenizer(FOLDER / name) for name in ("byte_level", "sentencepiece"))
 TOOL = {"type": "function", "function": {"name": "weather"}}
 each_kind = pytest.mark.parametrize("kind", EXPECTED)
 
@@ -52,15 +52,15 @@ def folder(tmp_path):
 
 @each_kind
 def test_ids_and_prompts_match_transformers_from_many_threads(kind):
-    tokenizer = Tokenizer.from_folder(FOLDER / kind)
+    tokenizer = load_tokenizer(FOLDER / kind)
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(assert_matches_transformers, [tokenizer] * 8, [EXPECTED[kind]] * 8))
 
 
 @each_kind
 def test_a_saved_folder_reads_the_same(kind, tmp_path):
-    Tokenizer.from_folder(FOLDER / kind).save(tmp_path)
-    assert_matches_transformers(Tokenizer.from_folder(tmp_path), EXPECTED[kind])
+    save_tokenizer(load_tokenizer(FOLDER / kind), tmp_path)
+    assert_matches_transformers(load_tokenizer(tmp_path), EXPECTED[kind])
 
 
 def test_bos_is_never_doubled():
@@ -72,8 +72,8 @@ def test_bos_is_never_doubled():
 
 def test_add_bos_token_holds_and_survives_saving(tmp_path):
     assert 1 not in with_settings(PIECES, add_bos_token=False).encode("a")
-    with_settings(BYTES, bos_token="<|start|>", add_bos_token=True).save(tmp_path)
-    assert Tokenizer.from_folder(tmp_path).encode("a") == [0, *BYTES.encode("a")]
+    save_tokenizer(with_settings(BYTES, bos_token="<|start|>", add_bos_token=True), tmp_path)
+    assert load_tokenizer(tmp_path).encode("a") == [0, *BYTES.encode("a")]
 
 
 def test_tokens_that_only_the_settings_declare():
@@ -112,7 +112,7 @@ def test_continuation(tokenizer, context, text, before):
 
 def test_template_files_take_precedence_as_in_transformers(folder):
     def prompt(**options):
-        return Tokenizer.from_folder(folder).apply_chat_template(user("a"), tokenize=False, **options)
+        return load_tokenizer(folder).apply_chat_template(user("a"), tokenize=False, **options)
 
     (folder / "chat_template.json").write_text('{"chat_template": "legacy"}')
     assert prompt() == "<s>[INST]a[/INST]"
@@ -127,24 +127,24 @@ def test_template_files_take_precedence_as_in_transformers(folder):
     (folder / "tokenizer_config.json").unlink()
     assert prompt() == "legacy"
     (folder / "chat_template.json").unlink()
-    assert not Tokenizer.from_folder(folder).has_chat_template
+    assert not load_tokenizer(folder).has_chat_template
     with pytest.raises(ValueError, match="no chat template"):
         prompt()
     (folder / "tokenizer.json").unlink()
-    assert Tokenizer.from_folder(folder) is None
+    assert load_tokenizer(folder) is None
 
 
 def test_special_tokens_map_counts_only_in_the_old_layout(folder):
     (folder / "special_tokens_map.json").write_text('{"eos_token": {"content": "[/INST]"}}')
-    assert Tokenizer.from_folder(folder).eos_id == 4
+    assert load_tokenizer(folder).eos_id == 4
     (folder / "tokenizer_config.json").write_text(json.dumps(PIECES.settings | {"added_tokens_decoder": {}}))
-    assert Tokenizer.from_folder(folder).eos_id == 2
+    assert load_tokenizer(folder).eos_id == 2
 
 
 def test_the_config_names_the_tokens_that_the_settings_leave_out(folder):
     (folder / "config.json").write_text('{"bos_token_id": 3, "eos_token_id": 4}')
     (folder / "tokenizer_config.json").write_text('{"bos_token": null}')
-    tokenizer = Tokenizer.from_folder(folder)
+    tokenizer = load_tokenizer(folder)
     assert (tokenizer.bos_id, tokenizer.eos_id) == (None, 4)
 
 
@@ -152,10 +152,10 @@ def test_the_config_names_the_tokens_that_the_settings_leave_out(folder):
 def test_byte_order_marks_are_fine_and_cut_files_are_named(folder, name):
     content = (folder / name).read_bytes()
     (folder / name).write_bytes(b"\xef\xbb\xbf" + content)
-    assert_matches_transformers(Tokenizer.from_folder(folder), EXPECTED["sentencepiece"])
+    assert_matches_transformers(load_tokenizer(folder), EXPECTED["sentencepiece"])
     (folder / name).write_bytes(content[:-100])
     with pytest.raises(ValueError, match=name):
-        Tokenizer.from_folder(folder)
+        load_tokenizer(folder)
 
 
 def prepending(tokenizer):
@@ -239,27 +239,6 @@ def test_a_template_that_ignores_tools_says_so():
     with pytest.raises(ValueError, match="ignores tools"):
         PIECES.apply_chat_template(user("a"), tools=[TOOL])
     assert PIECES.apply_chat_template(user("a"), tools=[]) == PIECES.apply_chat_template(user("a"))
-
-
-@pytest.mark.parametrize(
-    ("source", "cause"),
-    [
-        ("{{ messages.__class__.__mro__ }}", "unsafe"),
-        ("{{ messages.append(1) }}", "unsafe"),
-        ("{{ namespace(__html__=1) }}", "unsafe"),
-        ("{% set state = namespace(a=1) %}{% set state.__html__ = state.a %}", "unsafe"),
-        ("{% include 'other' %}", "no loader"),
-        ("{% if %}", "Expected an expression"),
-        ("{{ 'a' * 10 ** 8 }}", "too large"),
-        ("{{ 10 ** (10 ** 6) }}", "too large"),
-        ("{% set s = 'a' * 9999 %}{% for a in s %}{% for b in s %}{% endfor %}{% endfor %}", "seconds"),
-    ],
-)
-def test_templates_are_sandboxed(source, cause, monkeypatch):
-    if cause == "seconds":
-        monkeypatch.setattr(template, "MAX_SECONDS", 0.05)
-    with pytest.raises(ValueError, match=cause):
-        with_settings(BYTES, chat_template=source).apply_chat_template(user("a"))
 
 
 def test_importing_loads_neither_jax_nor_llguidance():

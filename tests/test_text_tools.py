@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from jaxllm.formats.tokenizer_files import load_tokenizer
 from jaxllm.text.stream import TextStream
-from jaxllm.text.tokenizer import Tokenizer
 from jaxllm.text.tools import MARKERS, ToolCall, ToolCallStream
 
 TOOLS = [{"type": "function", "function": {"name": "weather"}}, {"name": "time"}]
@@ -83,7 +83,7 @@ def test_any_chunking_gives_the_same_result(parts, cuts):
 
 
 def test_tags_that_are_special_tokens():
-    tokenizer = Tokenizer.from_folder(Path(__file__).parent / "fixtures" / "text" / "byte_level")
+    tokenizer = load_tokenizer(Path(__file__).parent / "fixtures" / "text" / "byte_level")
     stream = TextStream(tokenizer, [], keep=MARKERS)
     assert parse(*map(stream.push, tokenizer.encode(f"ok{HERMES}<|end|>"))) == ("ok", [CALL])
 

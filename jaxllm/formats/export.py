@@ -17,6 +17,7 @@ from jaxllm.formats.families.places import Place, places
 from jaxllm.formats.generation_config import dump_defaults
 from jaxllm.formats.safetensors import SINGLE, write_file
 from jaxllm.formats.saved import on_first_process, replacing
+from jaxllm.formats.tokenizer_files import save_tokenizer
 from jaxllm.weights.quantized import Quantized
 
 
@@ -39,7 +40,7 @@ def write_hf(checkpoint: Checkpoint, folder: Path) -> None:
         (staging / "config.json").write_text(json.dumps(hf_config, indent=2))
         (staging / "generation_config.json").write_text(json.dumps(generation, indent=2))
         if checkpoint.tokenizer:
-            checkpoint.tokenizer.save(staging)
+            save_tokenizer(checkpoint.tokenizer, staging)
 
     with replacing(folder, {"format": "hf"}) as staging:
         tensors = (tensor for place in ordered for tensor in _stored(checkpoint, place))

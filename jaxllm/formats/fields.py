@@ -8,20 +8,28 @@ from typing import Any, NoReturn, TypeVar
 
 T = TypeVar("T")
 
-MAX_JSON_BYTES = 100_000_000
+MAX_TEXT_BYTES = 100_000_000
 MAX_SIZE = 2**30
 MAX_LAYERS = 1024
 MAX_HEAD_DIM = 4096
 MAX_EXPERTS = 4096
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_text(path: Path) -> str:
     if not path.is_file():
         raise FileNotFoundError(f"{path} is missing. Download or copy the model again.")
-    if path.stat().st_size > MAX_JSON_BYTES:
-        raise ValueError(f"{path} is over the limit of {MAX_JSON_BYTES:,} bytes for a JSON file.")
+    if path.stat().st_size > MAX_TEXT_BYTES:
+        raise ValueError(f"{path} is over the limit of {MAX_TEXT_BYTES:,} bytes for a text file. Fetch it again.")
     try:
-        values = json.loads(path.read_bytes())
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is cut short or is not UTF-8. Repair it, or fetch it again.") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        values = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON ({error}). Repair it, or fetch it again.") from None
     if not isinstance(values, dict):

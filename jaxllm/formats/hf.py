@@ -16,7 +16,7 @@ from jaxllm.formats.families.places import Place, places
 from jaxllm.formats.fields import Fields, read_json
 from jaxllm.formats.generation_config import parse_defaults
 from jaxllm.formats.safetensors import FLOATS, Stored, read_header, weight_files
-from jaxllm.text.tokenizer import Tokenizer
+from jaxllm.formats.tokenizer_files import load_tokenizer
 
 # The modules that wrap the decoder differ between classes and versions of transformers.
 _WRAPPERS = re.compile(r"^((model|transformer|language_model)\.)+")
@@ -39,7 +39,7 @@ def open_hf(folder: Path) -> Checkpoint:
 
     path = folder / "generation_config.json"
     generation = Fields(read_json(path) if path.exists() else hf_config)  # Old models keep these in the config.
-    tokenizer = Tokenizer.from_folder(folder)
+    tokenizer = load_tokenizer(folder)
     return Checkpoint(
         config=with_tokens(config, tokenizer, generation.ids("eos_token_id")),
         read=lambda name: _read(name, homes[name], stored),

@@ -19,8 +19,8 @@ from jaxllm.formats.fields import Fields
 from jaxllm.formats.generation_config import check_defaults
 from jaxllm.formats.safetensors import FLOATS
 from jaxllm.formats.saved import on_first_process, replacing
+from jaxllm.formats.tokenizer_files import load_tokenizer, save_tokenizer
 from jaxllm.model.params import Spec, specs
-from jaxllm.text.tokenizer import Tokenizer
 from jaxllm.weights.quantized import CHUNK, PLANES, Quantized
 
 WEIGHTS = "weights"
@@ -60,7 +60,7 @@ def write_orbax(checkpoint: Checkpoint, folder: Path) -> None:
             writer.save(staging / WEIGHTS, ocp.args.PyTreeSave(arrays, save_args=chunks))
         on_first_process(lambda: _hide_path(staging / WEIGHTS))
         if tokenizer := checkpoint.tokenizer:
-            on_first_process(lambda: tokenizer.save(staging))
+            on_first_process(lambda: save_tokenizer(tokenizer, staging))
 
 
 def _hide_path(weights: Path) -> None:
@@ -89,7 +89,7 @@ def open_orbax(folder: Path, manifest: Fields) -> Checkpoint:
         for name, spec in specs(config).items()
     }
     defaults, hf_config = check_defaults(manifest.section("defaults")), dict(manifest.section("hf_config")) or None
-    return Checkpoint(config, tensors.__getitem__, Tokenizer.from_folder(folder), defaults, hf_config)
+    return Checkpoint(config, tensors.__getitem__, load_tokenizer(folder), defaults, hf_config)
 
 
 def _quantized(spec: Spec, form: Fields, array: Callable[..., Any]) -> Quantized:

@@ -9,8 +9,8 @@ import numpy as np
 from jaxllm.config import Config, Rope
 from jaxllm.formats.checkpoint import Checkpoint, with_tokens
 from jaxllm.formats.fields import MAX_HEAD_DIM, MAX_LAYERS, Fields
+from jaxllm.formats.tokenizer_files import load_tokenizer
 from jaxllm.model.params import Spec, specs
-from jaxllm.text.tokenizer import Tokenizer
 from jaxllm.weights.quantized import CHUNK, Quantized
 
 DEFAULT_CONTEXT = 2048
@@ -79,7 +79,7 @@ def open_ulm(folder: Path, context: int | None = None) -> Checkpoint:
             _check_size(_scales(path), spec.shape[:1], "float32")
         else:
             _check_size(path, spec.shape, "float32")
-    tokenizer = Tokenizer.from_folder(folder)
+    tokenizer = load_tokenizer(folder)
     return Checkpoint(with_tokens(config, tokenizer), lambda name: _read(folder, wanted[name]), tokenizer, {}, None)
 
 

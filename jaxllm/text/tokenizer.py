@@ -1,17 +1,16 @@
 """A checkpoint's tokenizer, as `tokenizer.json` and `tokenizer_config.json` describe it."""
 
-import json
-import os
 import re
 from collections.abc import Mapping
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Literal, overload
 
 import tokenizers
 
 from jaxllm.text.markers import Markers
-from jaxllm.text.template import Messages, Tools, checked_messages, render
+from jaxllm.text.messages import Messages, Tools, checked_messages, plain
+from jaxllm.text.template import render, sandbox
+from jaxllm.text.terminal import printable
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level vocabularies spell a visible byte as itself, and the others as the characters from U+0100 up.
@@ -31,11 +30,10 @@ class Tokenizer:
         try:
             self._named = _named_tokens(settings)
             self._templates = _templates(settings.get("chat_template"))
-            self.backend = _backend(definition, settings)
+            self.backend = _backend(definition, settings, self._named)
         except Exception as error:  # The library raises a bare Exception.
-            raise ValueError(
-                f"tokenizer.json or its settings are cut or malformed ({error}); get a fresh copy"
-            ) from error
+            cause = f"tokenizer.json or its settings are cut or malformed ({str(error)!r:.200})"
+            raise ValueError(f"{cause}. Get a fresh copy.") from error
         added = self.backend.get_added_tokens_decoder()
         self.size: int = max(self.backend.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1)
         self.special_ids = frozenset(index for index, token in added.items() if token.special)
@@ -45,47 +43,8 @@ class Tokenizer:
         )
         self.has_chat_template = bool(self._templates)
         self._pieces: dict[int, bytes] = {}
-
-    @classmethod
-    def from_folder(cls, path: str | os.PathLike[str]) -> "Tokenizer | None":
-        """The tokenizer in a Hugging Face folder, or None if it has none."""
-        folder = Path(path)
-        if not (folder / "tokenizer.json").is_file():
-            return None
-        settings = _read_json(folder / "tokenizer_config.json")
-        if "added_tokens_decoder" not in settings:
-            settings |= _read_json(folder / "special_tokens_map.json")
-        # As in transformers, tokenizer.json has the last word on which tokens surround a text.
-        settings.pop("add_bos_token", None)
-        settings.pop("add_eos_token", None)
-
-        files = {file.stem: file for file in sorted(folder.glob("additional_chat_templates/*.jinja"))}
-        if (folder / "chat_template.jinja").is_file():
-            files["default"] = folder / "chat_template.jinja"
-        if files:
-            named = [{"name": name, "template": _read_text(file)} for name, file in files.items()]
-            settings["chat_template"] = named[0]["template"] if list(files) == ["default"] else named
-        elif not settings.get("chat_template"):  # Only transformers' processors read this file, so it comes last.
-            settings |= _read_json(folder / "chat_template.json")
-
-        definition = _read_text(folder / "tokenizer.json")
-        try:
-            tokenizer = cls(definition, settings)
-        except ValueError as error:
-            raise ValueError(f"{folder}: {error}") from error
-        # GPT-2 names its BOS and end token only by id, in the model's config.
-        config = _read_json(folder / "config.json")
-        ids = {name: config.get(f"{name}_id") for name in ("bos_token", "eos_token") if name not in settings}
-        names = {name: tokenizer.decode([i], False) for name, i in ids.items() if i in list(tokenizer.special_ids)}
-        return cls(definition, settings | names) if names else tokenizer
-
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """Writes the files that `from_folder` and transformers open."""
-        folder = Path(folder)
-        folder.mkdir(parents=True, exist_ok=True)
-        settings = {"tokenizer_class": "PreTrainedTokenizerFast"} | self.settings
-        (folder / "tokenizer.json").write_text(self.backend.to_str(), encoding="utf-8")
-        (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
+        if self.has_chat_template:
+            sandbox.start()
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Unlike `encode`, the batch call lets other threads run beside a long text.
@@ -155,13 +114,15 @@ class Tokenizer:
         if template is None:
             raise ValueError("this model has no chat template; give it plain text, or load an instruct model")
         given = {"documents": None, **kwargs, "messages": checked_messages(messages), "tools": tools or None}
-        fixed = {**self._named, "add_generation_prompt": add_generation_prompt}
-        if not tokenize:
-            return render(template, fixed, given)
+        escape = self._markers.escape if tokenize else str
+        variables = {**self._named, "add_generation_prompt": bool(add_generation_prompt)}
+        variables |= {name: plain(value, escape) for name, value in given.items()}
         try:
-            prompt = _checked_text(render(template, fixed, given, escape=self._markers.escape))
-        except ValueError as error:  # A template's message may quote the input.
-            raise ValueError(self._markers.unescape(str(error))) from None
+            prompt = _checked_text(render(template, variables))
+        except ValueError as error:  # A template's message is the checkpoint's text, and may quote the input.
+            raise ValueError(" ".join(printable(self._markers.unescape(str(error)))[:500].split())) from None
+        if not tokenize:
+            return prompt
         if self._markers.has_escapes(prompt):
             return self._markers.encode(prompt)
         return self.encode(prompt, add_special_tokens=False)
@@ -171,7 +132,7 @@ class Tokenizer:
         return Markers(self.backend)
 
 
-def _backend(definition: str, settings: Mapping[str, Any]) -> tokenizers.Tokenizer:
+def _backend(definition: str, settings: Mapping[str, Any], named: dict[str, str]) -> tokenizers.Tokenizer:
     backend = tokenizers.Tokenizer.from_str(definition)
     backend.no_truncation()
     backend.no_padding()
@@ -185,7 +146,6 @@ def _backend(definition: str, settings: Mapping[str, Any]) -> tokenizers.Tokeniz
             options = {flag: token[flag] for flag in flags if flag in token}
             backend.add_tokens([tokenizers.AddedToken(token["content"], **options)])
             known.add(token["content"])
-    named = _named_tokens(settings)
     extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
     listed = map(_content, extra.values() if isinstance(extra, dict) else extra)
     if new := [content for content in (*named.values(), *listed) if content not in known]:
@@ -229,21 +189,3 @@ def _checked_text(text: str) -> str:
     except UnicodeEncodeError as error:
         raise ValueError(f"the text holds a lone surrogate, {text[error.start]!a}; pass valid Unicode") from None
     return text
-
-
-def _read_text(file: Path) -> str:
-    try:
-        return file.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{file} is cut or is not UTF-8; get a fresh copy") from error
-
-
-def _read_json(file: Path) -> dict[str, Any]:
-    """The object in a file that may be absent."""
-    try:
-        content = json.loads(_read_text(file)) if file.is_file() else {}
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise ValueError(f"{file} is cut or malformed ({error}); get a fresh copy") from error
-    if not isinstance(content, dict):
-        raise ValueError(f"{file} does not hold a JSON object; get a fresh copy")
-    return content

@@ -9,7 +9,7 @@ from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from jaxllm.text.template import Tools
+from jaxllm.text.messages import Tools
 
 _OPEN, _CLOSE, _PYTHON = "<tool_call>", "</tool_call>", "<|python_tag|>"
 MARKERS = (_OPEN, _CLOSE, _PYTHON)  # Special tokens in some tokenizers: pass them to `TextStream` as `keep`.
