@@ -1,6 +1,7 @@
 """Damaged checkpoints give a result or an error of one line, and huge claims cost no memory."""
 
 import json
+import os
 import random
 import shutil
 import tracemalloc
@@ -63,6 +64,8 @@ def test_configs():
         (FAMILIES / "qwen3-moe", "config.json"),
         (FAMILIES / "mistral", "model.safetensors.index.json"),
         (FAMILIES / "gpt2", "generation_config.json"),
+        (FAMILIES / "llama", "tokenizer_config.json"),
+        (FAMILIES / "llama", "tokenizer.json"),
         (ROOT / "checkpoints" / "v1-int8", "jaxllm.json"),
     ],
 )
@@ -93,6 +96,14 @@ def test_safetensors(tmp_path):
             path.write_bytes(data)
         results.add(succeeds(read_all, tmp_path))
     assert results == {True, False}
+
+
+@pytest.mark.parametrize(
+    "respell", [lambda entry: list(entry.values()), lambda entry: entry | {"dtype": {entry["dtype"]: None}}]
+)
+def test_spellings_that_only_the_safetensors_library_takes(respell, tmp_path):
+    with_header(tmp_path, lambda header: header | {"model.norm.weight": respell(header["model.norm.weight"])})
+    assert not succeeds(read_all, tmp_path)
 
 
 def test_ulm_folders(tmp_path):
@@ -127,13 +138,24 @@ def claim(**settings):
     return make
 
 
+def oversized(name):
+    def make(folder):
+        shutil.copytree(FAMILIES / "llama", folder, dirs_exist_ok=True)
+        os.truncate(folder / name, 100_000_001)
+
+    return make
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
         (terabyte_tensor, "model.safetensors"),
         (terabyte_header, "model.safetensors"),
         (claim(num_hidden_layers=10**6), "num_hidden_layers.*1,024"),
-        (claim(head_dim=10**9), "head_dim"),
+        (claim(head_dim=10**9), "head_dim.*4,096"),
+        (claim(num_experts=4097, num_local_experts=4097), "experts.*4,096"),
+        (claim(hidden_size=2**30 + 1), "hidden_size.*1,073,741,824"),
+        *((oversized(name), f"{name} is over") for name in ("config.json", "tokenizer.json", "chat_template.jinja")),
         (claim(vocab_size=10**9), "embed_tokens"),
         (claim(num_hidden_layers=1024, num_experts=4096, num_local_experts=4096), "experts|gate"),
         (lambda folder: (folder / "config.json").write_text("[" * 10**6), "config.json"),

@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import constants
 from huggingface_hub.utils import _http, httpx
 
-from jaxllm.formats import open_checkpoint
+from jaxllm.formats import open_checkpoint, write_checkpoint
 from jaxllm.formats.hub import fetch
 
 FAMILIES = Path(__file__).parent / "fixtures" / "families"
@@ -84,7 +84,13 @@ def test_a_cached_model_opens_silently_with_no_request(hub, capfd, name, revisio
 
 
 @pytest.mark.parametrize(
-    ("name", "file"), [("mistral", "model-00002-of-00004.safetensors"), ("llama", "tokenizer.json")]
+    ("name", "file"),
+    [
+        ("mistral", "model-00002-of-00004.safetensors"),
+        ("llama", "tokenizer.json"),
+        ("llama", "tokenizer_config.json"),
+        ("llama", "generation_config.json"),
+    ],
 )
 def test_a_part_download_is_completed(hub, name, file):
     hub.holds(name)
@@ -154,3 +160,12 @@ def test_a_missing_path_is_not_sent_to_the_hub(hub, source):
     with pytest.raises(FileNotFoundError, match="does not exist"):
         open_checkpoint(source)
     assert hub.requests == 0
+
+
+@pytest.mark.parametrize("url", ["gs://bucket/model", Path("s3://bucket/model")])
+def test_a_url_is_neither_a_hub_name_nor_a_folder_to_make(hub, tmp_path, monkeypatch, url):
+    monkeypatch.chdir(tmp_path)
+    for call in open_checkpoint, lambda folder: write_checkpoint(open_checkpoint(FAMILIES / "qwen2"), folder, "hf"):
+        with pytest.raises(ValueError, match="is a URL"):
+            call(url)
+    assert not hub.requests and not any(tmp_path.iterdir())

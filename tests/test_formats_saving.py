@@ -99,6 +99,14 @@ def test_a_gguf_file_converts_to_both_formats(path, tmp_path):
         np.testing.assert_array_equal(exported.read(name), expected)
 
 
+def test_orbax_stores_chunks_that_are_all_zero(tmp_path):
+    """Zarr may leave them out, and the reader takes a missing chunk for damage."""
+    source = family("gemma")
+    zeros = dataclasses.replace(source, read=lambda name: np.zeros_like(source.read(name)))
+    write_checkpoint(zeros, tmp_path)
+    assert contents(open_checkpoint(tmp_path)) == contents(zeros)
+
+
 def test_orbax_itself_restores_the_weights(tmp_path):
     import orbax.checkpoint as ocp
 

@@ -153,13 +153,25 @@ def test_a_cut_file_is_named(tmp_path, kept):
         (struct.pack("<IQQ", 3, 2**60, 0), "count of"),
         (struct.pack("<IQQQ", 3, 0, 1, 2**64 - 1), "damaged"),
         (struct.pack("<IQQQIIQ", 3, 0, 1, 0, 9, 0, 2**40), "count of"),
+        (
+            struct.pack("<IQQ", 3, 0, 2) + struct.pack("<QIIQB", 0, 9, 0, 1, 7) + struct.pack("<QIIQ", 0, 9, 0, 2**22),
+            "count of",
+        ),
         (struct.pack("<IQQQI", 3, 0, 1, 0, 9) + struct.pack("<IQ", 9, 1) * 5000, "unsupported type"),
     ],
-    ids=["big-endian", "tensors", "string", "array", "nesting"],
+    ids=["big-endian", "tensors", "string", "array", "arrays", "nesting"],
 )
 def test_absurd_headers(tmp_path, header, message):
     (tmp_path / "model.gguf").write_bytes(b"GGUF" + header)
     with pytest.raises(ValueError, match=message):
+        open_gguf(tmp_path / "model.gguf")
+
+
+def test_a_header_past_the_limit_is_not_read(tmp_path):
+    with (tmp_path / "model.gguf").open("wb") as file:
+        file.write(b"GGUF" + struct.pack("<IQQQ", 3, 0, 1, 2**28))
+        file.truncate(2**29)
+    with pytest.raises(ValueError, match="over 256 MiB"):
         open_gguf(tmp_path / "model.gguf")
 
 

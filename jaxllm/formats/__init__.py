@@ -1,10 +1,9 @@
 """Reading and writing checkpoints."""
 
 from os import PathLike
-from pathlib import Path
 
 from jaxllm.formats.checkpoint import Checkpoint
-from jaxllm.formats.open import open_checkpoint
+from jaxllm.formats.open import local_path, open_checkpoint
 
 __all__ = ["Checkpoint", "open_checkpoint", "write_checkpoint"]
 
@@ -17,4 +16,4 @@ def write_checkpoint(checkpoint: Checkpoint, folder: str | PathLike, format: str
         from jaxllm.formats.export import write_hf as write
     else:
         raise ValueError(f"format is {format!r}, but must be 'orbax' or 'hf'.")
-    write(checkpoint, Path(folder).expanduser().absolute())
+    write(checkpoint, local_path(folder))

@@ -14,12 +14,12 @@ from jaxllm.formats.fields import read_json
 from jaxllm.formats.safetensors import INDEX, SINGLE, weight_files
 
 _PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
+# A model opens without these, but answers differently.
+_EXPECTED = ["generation_config.json", "tokenizer.json", "tokenizer_config.json"]
 _SMALL_FILES = [
+    *_EXPECTED,
     "config.json",
-    "generation_config.json",
     INDEX,
-    "tokenizer.json",
-    "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
@@ -38,7 +38,7 @@ def fetch(name: str, revision: str | None) -> Path:
     if cached and cached.is_file() and (choice or (absent / SINGLE).exists()):
         return cached
     # Another program may have fetched the weights alone.
-    if cached and any((folder / "tokenizer.json").exists() for folder in (cached, absent)):
+    if cached and all((cached / file).exists() or (absent / file).exists() for file in _EXPECTED):
         return cached
     try:
         return _download(repo, choice, revision)
@@ -75,8 +75,8 @@ def _download(repo: str, choice: str, revision: str | None) -> Path:
         # The small files come first: an unsupported model is refused early, and cached weights imply the rest.
         folder = get(_SMALL_FILES, revision)
         parse_config(read_json(folder / "config.json"))
-        if "tokenizer.json" not in files:
-            note_absence("tokenizer.json")
+        for file in set(_EXPECTED) - set(files):
+            note_absence(file)
         weights = [SINGLE] if SINGLE in files else weight_files(folder)
         return get([glob.escape(file) for file in weights], folder.name)
 

@@ -16,7 +16,7 @@ def open_checkpoint(source: str | PathLike, revision: str | None = None, max_con
     """Open a hub name, a folder or a GGUF file. `max_context` is the context of a format that stores none."""
     if not isinstance(source, str | PathLike) or source == "":
         raise ValueError(f"A model's source is a hub name or a path, not {source!r:.80}.")
-    path = Path(source).expanduser().absolute()
+    path = local_path(source)
     if not path.exists():
         if not isinstance(source, str) or not _HUB_NAME.fullmatch(source):
             raise FileNotFoundError(f"{source} does not exist. Give a folder, a GGUF file or a hub name.")
@@ -43,6 +43,14 @@ def open_checkpoint(source: str | PathLike, revision: str | None = None, max_con
     if ggufs:
         raise ValueError(f"{source} holds several GGUF files. Give the path of one: {', '.join(map(repr, ggufs))}.")
     raise FileNotFoundError(f"{source} holds no model: no config.json, jaxllm.json, GGUF file or ULM weights.")
+
+
+def local_path(name: str | PathLike) -> Path:
+    if re.match(r"[a-z]\w+:/", str(name)):  # `Path` would take the scheme for a folder.
+        raise ValueError(
+            f"{name} is a URL. Give a local path, such as that of a mounted bucket, or a hub name to load."
+        )
+    return Path(name).expanduser().absolute()
 
 
 def _open_file(path: Path) -> Checkpoint:

@@ -55,6 +55,9 @@ def read_header(path: Path) -> dict[str, Stored]:
         length = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(length))
     header.pop("__metadata__", None)
+    # The library's parser also takes a list for an entry, and an object for its type. The format has neither.
+    if not all(isinstance(entry, dict) and isinstance(entry["dtype"], str) for entry in header.values()):
+        raise ValueError(f"{path} has a malformed header. Download it again.")
     return {
         name: Stored(path, 8 + length + entry["data_offsets"][0], tuple(entry["shape"]), entry["dtype"], unchanged)
         for name, entry in header.items()

@@ -14,7 +14,7 @@ from jaxtyping import UInt8
 
 NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 STRING, ARRAY = 8, 9
-MAX_ITEMS = 2**22  # Of one array. The largest vocabularies have a tenth of this many merges.
+MAX_ITEMS = 2**22  # Of all the arrays together. The largest vocabularies take a third of this.
 MAX_ENTRIES = 2**16
 MAX_HEADER_BYTES = 2**28
 REQUIRED: Any = object()
@@ -98,7 +98,8 @@ def _read_part(path: Path) -> Header:
             try:
                 header = cursor.header(path)
             except (struct.error, OverflowError):
-                raise ValueError("its header is cut short or damaged; get a fresh copy") from None
+                problem = f"cut short, damaged or over {MAX_HEADER_BYTES >> 20} MiB"
+                raise ValueError(f"its header is {problem}; get a fresh copy") from None
     alignment = header.get("general.alignment", int, 32)
     if alignment <= 0 or alignment & (alignment - 1):
         raise ValueError(f"general.alignment is {alignment}, not a power of two; get a fresh copy")
@@ -118,7 +119,7 @@ class _Cursor:
     """Reading past the end raises `struct.error`."""
 
     def __init__(self, data: mmap.mmap, at: int) -> None:
-        self.data, self.at = data, at
+        self.data, self.at, self.items_left = data, at, MAX_ITEMS
 
     def header(self, path: Path) -> Header:
         if (version := self.number("I")) not in (2, 3):
@@ -140,9 +141,11 @@ class _Cursor:
         return Tensor(path, kind, shape, self.number("Q"))
 
     def value(self) -> Any:
-        if (kind := self.number("I")) == ARRAY:
-            return self.values(self.number("I"), self.count(MAX_ITEMS))
-        return self.values(kind, 1)[0]
+        if (kind := self.number("I")) != ARRAY:
+            return self.values(kind, 1)[0]
+        kind, count = self.number("I"), self.count(self.items_left)
+        self.items_left -= count
+        return self.values(kind, count)
 
     def values(self, kind: int, count: int) -> list[Any]:
         if kind == STRING:
