@@ -1,6 +1,5 @@
 """The command line. No module that this one imports may import JAX at its top: `--help` must not wait for it."""
 
-import contextlib
 import io
 import os
 import sys
@@ -18,7 +17,7 @@ from jaxllm.cli.generate import generate
 from jaxllm.cli.options import spread_groups
 from jaxllm.cli.score import score
 from jaxllm.cli.serve import serve
-from jaxllm.folders import cache_folder
+from jaxllm.cli.startup import set_environment
 
 MISTAKE, INTERRUPTED, PIPE_CLOSED = 2, 130, 141  # The last two as a shell reports SIGINT and SIGPIPE.
 
@@ -32,7 +31,7 @@ for _command in (generate, chat, score, convert, serve, bench):
 
 
 def main() -> NoReturn:
-    _keep_compiled_programs()
+    set_environment()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     status = run(sys.argv[1:])
@@ -62,15 +61,3 @@ def run(arguments: Sequence[str]) -> int:
     except ValueError as error:
         complain("error", error)
     return MISTAKE
-
-
-def _keep_compiled_programs() -> None:
-    """Turns on JAX's compile cache, unless the user has set it up or there is nowhere to write."""
-    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
-        return
-    with contextlib.suppress(OSError):
-        folder = cache_folder("xla")
-        folder.mkdir(parents=True, exist_ok=True)
-        if os.access(folder, os.W_OK):
-            os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
-            os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-import jaxllm
+from jaxllm.cli import startup
 from jaxllm.cli.console import note, parse_json, read_text
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ class Loading(Weights):
     def load(self) -> "Model":
         options: dict[str, Any] = vars(self) | {"mesh": self.mesh and parse_mesh(self.mesh)}
         del options["model"], options["verbose"]
-        model = jaxllm.load(self.model, **options)
+        model = startup.load(self.model, **options)
         if self.verbose:
             note(f"{model}\n{model.backend}")
         return model
