@@ -1,5 +1,6 @@
 """The traps in calling Numba from XLA, each as a test."""
 
+import ctypes
 import os
 import re
 import shutil
@@ -20,7 +21,7 @@ from jax.sharding import Mesh, PartitionSpec
 import jaxllm
 from jaxllm.engine import programs
 from jaxllm.ops import choice
-from jaxllm.ops.cpu import bridge, native, structs
+from jaxllm.ops.cpu import bridge, host, native, structs
 from jaxllm.ops.linear import linear
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the kernels are for CPUs")
@@ -131,22 +132,75 @@ def test_the_declared_structs_match_xlas_header():
     }
     frame |= {part: f"{part}.{part}" for part in ("args", "rets", "attrs")}
     pool = {"schedule": "XLA_FFI_ThreadPool_Schedule", "count_threads": "XLA_FFI_ThreadPool_NumThreads"}
+    version = {part: f"api_version.{part}_version" for part in ("major", "minor")}
     declared = {
         "CallFrame": (structs.FRAME, {"extension": "extension_start", "api": "api", "context": "ctx", **frame}),
-        "Api": (structs.API, {"create_error": "XLA_FFI_Error_Create", **pool}),
+        "Api": (
+            structs.API,
+            {"create_error": "XLA_FFI_Error_Create", "destroy_error": "XLA_FFI_Error_Destroy", **pool},
+        ),
         "Buffer": (structs.BUFFER, {"data": "data", "dims": "dims"}),
         "Array": (structs.ARRAY, {"size": "size", "data": "data"}),
-        "Metadata": (structs.METADATA, {"major": "api_version.major_version", "minor": "api_version.minor_version"}),
+        "Metadata": (structs.METADATA, {"traits": "traits", **version}),
         "Metadata_Extension": (structs.EXTENSION, {"type": "extension_base.type", "metadata": "metadata"}),
+        "Error_Create_Args": (structs.CREATE_ERROR, {"message": "message", "code": "errc"}),
+        "Error_Destroy_Args": (structs.DESTROY_ERROR, {"error": "error"}),
+        "ThreadPool_Schedule_Args": (structs.SCHEDULE, {"context": "ctx", "task": "task", "data": "data"}),
+        "ThreadPool_NumThreads_Args": (structs.COUNT_THREADS, {"context": "ctx", "count": "num_threads"}),
     }
-    source = "#include <stddef.h>\n#include <xla/ffi/api/c_api.h>\n" + "".join(
-        f"static_assert(offsetof(XLA_FFI_{name}, {theirs}) == {struct.offset(ours)});\n"
-        for name, (struct, fields) in declared.items()
-        for ours, theirs in fields.items()
-    )
+    facts = [
+        f"XLA_FFI_API_MAJOR == {structs.VERSION[0]} && XLA_FFI_API_MINOR >= {structs.VERSION[1]}",
+        f"XLA_FFI_Extension_Metadata == {structs.METADATA_EXTENSION}",
+        f"XLA_FFI_Error_Code_FAILED_PRECONDITION == {structs.FAILED_PRECONDITION}",
+    ]
+    for name, (struct, fields) in declared.items():
+        facts += [f"offsetof(XLA_FFI_{name}, {theirs}) == {struct.offset(ours)}" for ours, theirs in fields.items()]
+        facts += [f"XLA_FFI_{name}_STRUCT_SIZE == {struct.size}"] * name.endswith("_Args")
+    source = "#include <stddef.h>\n#include <xla/ffi/api/c_api.h>\n" + "".join(f"static_assert({x});" for x in facts)
     subprocess.run(
         ["cc", "-xc++", "-fsyntax-only", "-I", jax.ffi.include_dir(), "-"], input=source.encode(), check=True
     )
+
+
+@pytest.mark.parametrize("pool", ["absent", "refusing", "in the caller's thread"])
+def test_each_task_runs_once_and_errors_are_freed_on_any_pool_that_xlas_header_allows(pool):
+    unit, ran, errors, freed = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64), [], [], []
+
+    def read(struct, at):
+        return np.frombuffer(ctypes.string_at(at, struct.dtype.itemsize), struct.dtype)[0]
+
+    def fail():
+        errors.append(100 + len(errors))
+        return errors[-1]
+
+    def count_threads(at, _):
+        if pool == "absent":
+            return fail()
+        ctypes.c_int64.from_address(int(read(structs.COUNT_THREADS, at)["count"])).value = 2
+        return 0
+
+    def schedule(at, _):
+        if pool == "refusing":
+            return fail()
+        arguments = read(structs.SCHEDULE, at)
+        unit(int(arguments["task"]))(int(arguments["data"]), 0)
+        return 0
+
+    def destroy_error(at, _):
+        freed.append(read(structs.DESTROY_ERROR, at)["error"])
+        return 0
+
+    api, functions = (
+        np.zeros(1, structs.API.dtype),
+        {f.__name__: unit(f) for f in (count_threads, schedule, destroy_error)},
+    )
+    for name, function in functions.items():
+        api[name] = ctypes.cast(function, ctypes.c_void_p).value
+    task = unit(lambda _, index: ran.append(index) or 0)
+    call, job = np.array([api.ctypes.data, 0, 2]), np.array([ctypes.cast(task, ctypes.c_void_p).value, 9])
+    unit(bridge.parallel.__wrapped__())(call.ctypes.data, job.ctypes.data)
+    assert sorted(ran) == list(range(9))
+    assert freed == errors and len(errors) == (pool != "in the caller's thread")
 
 
 def test_the_cache_is_keyed_on_every_source_that_kernels_import(tmp_path, monkeypatch):
@@ -230,7 +284,7 @@ def test_two_processes_share_the_cores():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not native.has("avx2"), reason="needs AVX2")
+@pytest.mark.skipif(not host.has("avx2"), reason="needs AVX2")
 @pytest.mark.parametrize(
     ("cpu", "features", "tests"),
     [("haswell", "+avx2,+fma,+f16c,+sse2", ""), ("ivybridge", "+avx,+f16c,+sse2", "every_form")],
@@ -245,8 +299,8 @@ def test_narrower_vectors_give_the_same_results(cpu, features, tests):
 def test_the_kernels_compile_for_aarch64():
     code = f"""
         import llvmlite.binding as llvm
-        from jaxllm.ops.cpu import native
-        native.has = lambda feature: False
+        from jaxllm.ops.cpu import host, native
+        host.has = lambda feature: False
         llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
         machine = llvm.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine("neoverse-n1")
         for name, *options in {UNITS}:

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from jaxllm.ops.cpu import native
-from jaxllm.ops.cpu.structs import BOARD, CALL, SEAT, Struct
+from jaxllm.ops.cpu import host, native
+from jaxllm.ops.cpu.structs import BOARD, COUNT, COUNTED, SEAT, Struct
 
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -54,12 +54,11 @@ def call(
 
 def self_check() -> None:
     """Raise unless XLA's structs are the ones declared, which the handler checks, and its threads take work."""
-    if native.llvm.get_process_triple().startswith("x86") and not native.has("f16c"):
+    if host.TRIPLE.startswith("x86") and not host.has("f16c"):
         raise RuntimeError("this processor has no F16C instructions")
-    struct, tasks = Struct(**CALL.fields, out="int32*"), 64
     main = native.link("threads.count", parallel=parallel(), task=native.link("threads.number"))
-    counted = jax.jit(lambda: call("count", main, struct, {}, {}, {"out": (tasks,)})["out"]).lower().compile()()
-    if not np.array_equal(counted, np.arange(tasks)):
+    counted = jax.jit(lambda: call("count", main, COUNT, {}, {}, {"out": (COUNTED,)})["out"]).lower().compile()()
+    if not np.array_equal(counted, np.arange(COUNTED)):
         raise RuntimeError("a kernel's result was wrong")
 
 
@@ -67,9 +66,8 @@ def self_check() -> None:
 def parallel() -> int:
     """The address of the function that spreads a kernel's tasks over XLA's threads."""
     calloc = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(("calloc", ctypes.CDLL(None)))
-    memory = calloc(
-        1, BOARD.dtype.itemsize + THREADS * SEAT.dtype.itemsize + 128
-    )  # Never freed: a helper may still look at it while Python exits.
+    # Never freed: a helper may still look at it while Python exits.
+    memory = calloc(1, BOARD.size + THREADS * SEAT.size + 128)
     board = memory + -memory % 128
     return native.link("threads.share", board=board, helper=native.link("threads.helper", board=board))
 

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxllm.config import Activation
-from jaxllm.ops.cpu import bridge, native
+from jaxllm.ops.cpu import bridge, host, native
 from jaxllm.ops.cpu.structs import ACTIVATIONS, CHUNK_WORDS, FORMS, LINEAR, NORMS
 from jaxllm.weights.nodes import Norm
 from jaxllm.weights.quantized import CHUNK, Quantized
 from jaxllm.weights.tiled import LANES, Tiled, tile_count
 
-WIDE = native.has("avx512f")
+WIDE = host.has("avx512f")
 FLOAT_ROWS, INTEGER_ROWS = (8, 4) if WIDE else (2, 2)  # As many rows' sums as the registers hold.
 PARTS = ("scales", "group_scales", "mins", "group_mins")
 

@@ -18,19 +18,13 @@ from pathlib import Path
 import llvmlite.binding as llvm
 
 from jaxllm.folders import cache_folder
+from jaxllm.ops.cpu.host import CPU, FEATURES, TRIPLE
 
-# Numba's own variables also narrow the instructions that the kernels choose.
-CPU = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
-FEATURES = os.environ.get("NUMBA_CPU_FEATURES", "" if CPU == "generic" else llvm.get_host_cpu_features().flatten())
 ENTRY = "jaxllm_unit"
 PACKAGE = Path(__file__).parents[3]
 
 _lock = threading.RLock()
 _libraries = itertools.count()
-
-
-def has(feature: str) -> bool:
-    return f"+{feature}" in FEATURES.split(",")
 
 
 @functools.cache
@@ -47,7 +41,7 @@ def link(unit: str, *options: object, **symbols: int) -> int:
 
 
 def compile_unit(unit: str, options: tuple[object, ...]) -> llvm.ModuleRef:
-    from jaxllm.ops.cpu.kernels.memory import compile_function
+    from jaxllm.ops.cpu.kernels.memory import compile_function  # It imports Numba.
 
     file, name = unit.split(".")
     function = compile_function(getattr(importlib.import_module(f"jaxllm.ops.cpu.kernels.{file}"), name)(*options))
@@ -68,7 +62,7 @@ def fingerprint() -> str:
     """Changes with anything that the machine code depends on."""
     sources = [*(PACKAGE / "jaxllm/ops/cpu").rglob("*.py"), *(PACKAGE / "jaxllm/weights").glob("*.py")]
     sources += (PACKAGE / "kernels_pallas").glob("*.py")
-    tools = [CPU, FEATURES, llvm.get_process_triple(), *map(importlib.metadata.version, ("numba", "llvmlite"))]
+    tools = [CPU, FEATURES, TRIPLE, *map(importlib.metadata.version, ("numba", "llvmlite"))]
     return hashlib.sha256(b"\0".join([repr(tools).encode(), *map(Path.read_bytes, sorted(sources))])).hexdigest()[:20]
 
 
@@ -91,7 +85,7 @@ def machine_code(unit: str, options: tuple[object, ...]) -> bytes:
 def _machine() -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    target = llvm.Target.from_triple(llvm.get_process_triple())
+    target = llvm.Target.from_triple(TRIPLE)
     return target.create_target_machine(CPU, FEATURES, opt=3, reloc="pic", codemodel="small")
 
 

@@ -32,10 +32,8 @@ def multiplying(form: str) -> Work:
 
 
 def _program(unit: tuple[Any, ...], data: Any, tasks: int, steps: int) -> Callable[[], Any]:
-    main, name = (
-        native.link("peaks.main", parallel=bridge.parallel(), task=native.link(*unit)),
-        "_".join(map(str, unit)),
-    )
+    main = native.link("peaks.main", parallel=bridge.parallel(), task=native.link(*unit))
+    name = "_".join(map(str, unit))
     scalars, outputs = {"tasks": tasks, "steps": steps}, {"out": (tasks * FLOAT_ROWS * LANES,)}
     run = jax.jit(lambda data: bridge.call(name, main, PEAK, scalars, {"data": (data, data.shape)}, outputs))
     return lambda: run(data)

@@ -8,6 +8,9 @@ class Struct:
         self.fields = fields
         stored = [(name, "int64" if kind.endswith("*") else kind) for name, kind in fields.items()]
         self.dtype = np.dtype(stored, align=True)
+        self.size = (
+            self.offset(stored[-1][0]) + self.dtype[-1].itemsize
+        )  # As XLA counts it, with no padding at the end.
 
     def offset(self, name: str) -> int:
         return self.dtype.fields[name][1]  # type: ignore
@@ -18,8 +21,10 @@ def _each(kind: str, names: str) -> dict[str, str]:
 
 
 # XLA's own, from xla/ffi/api/c_api.h, as far as the last field in use. Nested structs are spelled out.
+VERSION = 0, 3  # That of the oldest jax's header. XLA promises to take an old version for only a year.
+METADATA_EXTENSION, FAILED_PRECONDITION = 1, 9
 EXTENSION = Struct(size="int64", type="int32", next="int64", metadata="int64")
-METADATA = Struct(**_each("int64", "size version_size version_extension"), major="int32", minor="int32")
+METADATA = Struct(**_each("int64", "size version_size version_extension"), **_each("int32", "major minor traits"))
 BUFFER = Struct(size="int64", extension="int64", dtype="int32", data="int64", rank="int64", dims="int64*")
 ARRAY = Struct(dtype="int32", size="int64", data="int64*")
 FRAME = Struct(
@@ -31,10 +36,16 @@ FRAME = Struct(
     attrs="int64*",
 )
 API = Struct(
-    **_each("int64", "size extension version_size version_extension version internal create_error"),
-    **{f"unused_{index}": "int64" for index in range(10)},
+    **_each("int64", "size extension version_size version_extension version internal"),
+    **_each("int64", "create_error describe_error destroy_error"),
+    **{f"unused_{index}": "int64" for index in range(8)},
     **_each("int64", "schedule count_threads"),
 )
+# What the functions of `API` take.
+CREATE_ERROR = Struct(**_each("int64", "size extension message"), code="int32")
+DESTROY_ERROR = Struct(**_each("int64", "size extension error"))
+SCHEDULE = Struct(**_each("int64", "size extension context task data"))
+COUNT_THREADS = Struct(**_each("int64", "size extension context count"))
 
 # Where threads find work: a board, and after it a seat for each. The gaps give busy words cache lines of their own.
 BOARD = Struct(**_each("int64", "task call seats done"), gap="V96", owned="int64", last_gap="V120")
@@ -100,4 +111,5 @@ SEGMENT = 256  # Positions that attention handles at a time.
 # A block of queries that share a key head, and where one segment's results for them go.
 BLOCK = Struct(call="int64", **_each("int64", "row head first size"), partial="float32*")
 
+COUNT, COUNTED = Struct(**_CALL, out="int32*"), 64  # The bridge's check of itself, and how many tasks that has.
 PEAK = Struct(**_CALL, data="uint32*", out="uint32*", **_each("int64", "tasks steps"))

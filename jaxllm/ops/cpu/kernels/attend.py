@@ -89,10 +89,8 @@ def mix() -> Unit:
                 _fold(folded + query * stride, block.partial + query * stride, padded)
         for query in range(block.size):
             token, head = (block.first + query) // group, block.head * group + (block.first + query) % group
-            out, sums = (
-                call.out + ((block.row * call.time + token) * call.heads + head) * call.dim,
-                folded + query * stride,
-            )
+            out = call.out + ((block.row * call.time + token) * call.heads + head) * call.dim
+            sums = folded + query * stride
             for d in range(0, call.dim, LANES):
                 store_first(out + d, call.dim - d, load(sums + d) / sums[padded + 1])
         return 0

@@ -6,10 +6,10 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
+from jaxllm.ops.cpu.host import has
 from jaxllm.ops.cpu.kernels.memory import INT, WORD, call_llvm, primitive
 from jaxllm.ops.cpu.kernels.transfers import read_column, read_row
 from jaxllm.ops.cpu.kernels.vectors import FLOATS, FMA, WORDS, VectorType, join, rows_of
-from jaxllm.ops.cpu.native import has
 from jaxllm.weights.quantized import PLANES
 from jaxllm.weights.tiled import LANES
 

@@ -1,15 +1,25 @@
 """The function that XLA calls: it turns a call frame into the kernel's own struct."""
 
 from jaxllm.ops.cpu.kernels.memory import Unit, invoke, longs, stack, struct_at, struct_of, symbol, text
-from jaxllm.ops.cpu.structs import API, ARRAY, BUFFER, CALL, EXTENSION, FRAME, METADATA
+from jaxllm.ops.cpu.structs import (
+    API,
+    ARRAY,
+    BUFFER,
+    CALL,
+    CREATE_ERROR,
+    EXTENSION,
+    FAILED_PRECONDITION,
+    FRAME,
+    METADATA,
+    METADATA_EXTENSION,
+    VERSION,
+)
 
 frame_at, api_at, buffer_at, array_at, call_at = map(struct_at, (FRAME, API, BUFFER, ARRAY, CALL))
 extension_at, metadata_at = struct_at(EXTENSION), struct_at(METADATA)
 
-FRAME_SIZE, API_SIZE, BUFFER_SIZE = (struct.dtype.itemsize for struct in (FRAME, API, BUFFER))
+FRAME_SIZE, API_SIZE, BUFFER_SIZE, CREATE_ERROR_SIZE = FRAME.size, API.size, BUFFER.size, CREATE_ERROR.size
 LIST_SIZE = FRAME.offset("rets_size") - FRAME.offset("args_size")
-METADATA_EXTENSION = 1
-FAILED_PRECONDITION = 9
 
 
 def handler() -> Unit:
@@ -17,7 +27,8 @@ def handler() -> Unit:
         frame = frame_at(at)
         if frame.extension and extension_at(frame.extension).type == METADATA_EXTENSION:
             metadata = metadata_at(extension_at(frame.extension).metadata)  # XLA is registering us.
-            metadata.major, metadata.minor = 0, 1
+            metadata.major, metadata.minor = VERSION
+            metadata.traits = 0
             return 0
         api = api_at(frame.api)
         known = frame.size >= FRAME_SIZE and api.size >= API_SIZE and frame.args_size == frame.rets_size == LIST_SIZE
@@ -37,6 +48,6 @@ def handler() -> Unit:
                 invoke(symbol("main"), call, 0)
                 return 0
         message = text("XLA's call frame is not the one that jaxllm's kernels know")
-        return invoke(api.create_error, struct_of((32, 0, message, FAILED_PRECONDITION)), 0)
+        return invoke(api.create_error, struct_of((CREATE_ERROR_SIZE, 0, message, FAILED_PRECONDITION)), 0)
 
     return unit

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import cfunc, njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from jaxllm.ops.cpu import native
+from jaxllm.ops.cpu.host import has
 from jaxllm.ops.cpu.structs import Struct
 
 # Numba infers the real types. These names are for the reader.
@@ -121,7 +121,7 @@ def symbol(_: Any, name: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         known = builder.module.globals.get(name.literal_value)
-        native.llvm.add_symbol(name.literal_value, 1)  # Numba links a copy of its own, which never runs.
+        binding.add_symbol(name.literal_value, 1)  # Numba links a copy of its own, which never runs.
         return builder.ptrtoint(known or ir.GlobalVariable(builder.module, ir.IntType(8), name.literal_value), WORD)
 
     return types.int64(name), emit
@@ -194,7 +194,7 @@ def pause(_: Any) -> Any:
     """What a spinning loop owes its core."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        if native.has("sse2"):
+        if has("sse2"):
             call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType())
 
     return types.void(), emit

@@ -78,17 +78,11 @@ def row() -> Unit:
 @inline
 def _adjust(call: Record, row: int, scores: Pointer) -> float:
     """Store the logits after the bias, the bars and the penalties, and give the largest raw one."""
-    repetition, presence, frequency = (
-        call.repetition_penalty[row],
-        call.presence_penalty[row],
-        call.frequency_penalty[row],
-    )
+    repetition = call.repetition_penalty[row]
+    presence, frequency = call.presence_penalty[row], call.frequency_penalty[row]
     penalized, biased, allowed = repetition != 1 or presence != 0 or frequency != 0, call.biased[row], call.allowed
-    logits, bias, histories = (
-        call.logits + row * call.vocab,
-        call.bias + row * call.vocab,
-        call.history + row * call.vocab,
-    )
+    logits, bias = call.logits + row * call.vocab, call.bias + row * call.vocab
+    histories = call.history + row * call.vocab
     peaks, vocab, limit, mask_words = full(BARRED, 1), call.vocab, call.limit, call.stride // LANES - 1
     for first in range(0, vocab, LANES):
         left = vocab - first

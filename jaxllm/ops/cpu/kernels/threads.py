@@ -24,14 +24,14 @@ from jaxllm.ops.cpu.kernels.memory import (
     struct_of,
     symbol,
 )
-from jaxllm.ops.cpu.structs import API, BOARD, CALL, SEAT, Struct
+from jaxllm.ops.cpu.structs import API, BOARD, CALL, COUNT, COUNT_THREADS, COUNTED, DESTROY_ERROR, SCHEDULE, SEAT
 
-board_at, call_at, api_at = struct_at(BOARD), struct_at(CALL), struct_at(API)
-counting_at = struct_at(Struct(**CALL.fields, out="int32*"))
+board_at, call_at, api_at, counting_at = map(struct_at, (BOARD, CALL, API, COUNT))
 yield_core = types.ExternalFunction("sched_yield", types.int32())
 
 DONE, OWNED, TAKEN = BOARD.offset("done"), BOARD.offset("owned"), SEAT.offset("taken")
-BOARD_SIZE, SEAT_SIZE = BOARD.dtype.itemsize, SEAT.dtype.itemsize
+BOARD_SIZE, SEAT_SIZE = BOARD.size, SEAT.size
+COUNT_THREADS_SIZE, SCHEDULE_SIZE, DESTROY_ERROR_SIZE = COUNT_THREADS.size, SCHEDULE.size, DESTROY_ERROR.size
 PATIENCE = 20_000  # Looks at a seat, a few hundred microseconds in all.
 LOOKS_PER_YIELD = 1024
 
@@ -74,6 +74,15 @@ def _wait(looks: int) -> int:
     return looks + 1
 
 
+@inline
+def _fails(api: Record, function: int, arguments: int) -> bool:
+    """Call one of XLA's functions, which fail where it has no threads. The error is then ours to free."""
+    error = invoke(function, arguments, 0)
+    if error:
+        invoke(api.destroy_error, struct_of((DESTROY_ERROR_SIZE, 0, error)), 0)
+    return error != 0
+
+
 def helper() -> Unit:
     def unit(own: int, _: int) -> int:
         board, looks = symbol("board"), 0
@@ -96,14 +105,14 @@ def share() -> Unit:
                 invoke(task, at, index)
             return 0
         api, pool, posted = api_at(call.api), longs(struct_of((0,))), board_at(board)
-        invoke(api.count_threads, struct_of((32, 0, call.context, address(pool))), 0)
+        _fails(api, api.count_threads, struct_of((COUNT_THREADS_SIZE, 0, call.context, address(pool))))
         seats = max(min(pool[0], call.threads, count), 1)
         posted.task, posted.call, posted.seats, posted.done = task, at, seats, 0
         for own in range(seats - 1, -1, -1):
             publish(_seat(own), (own + 1) * count // seats << 32 | own * count // seats)
             if own and not peek(_seat(own) + TAKEN):
                 publish(_seat(own) + TAKEN, 1)
-                if invoke(api.schedule, struct_of((40, 0, call.context, symbol("helper"), own)), 0):
+                if _fails(api, api.schedule, struct_of((SCHEDULE_SIZE, 0, call.context, symbol("helper"), own))):
                     publish(_seat(own) + TAKEN, 0)
         others, looks = count - _work(0, seats), 0
         while others and peek(board + DONE) < others:
@@ -118,7 +127,7 @@ def count() -> Unit:
     """With `number`, the smallest kernel there is: the bridge checks itself on it."""
 
     def unit(at: int, _: int) -> int:
-        parallel(call_at(at), symbol("task"), 64)
+        parallel(call_at(at), symbol("task"), COUNTED)
         return 0
 
     return unit
