@@ -18,7 +18,7 @@ from benchmarks.gguf_files import gguf_file
 from benchmarks.report import describe, summarize
 from benchmarks.tuning import Contestant
 from benchmarks.workers import EngineFailed, Task
-from jaxllm.engine.limits import gauge
+from jaxllm.engine.ceilings import gauge
 from jaxllm.formats.gguf import open_gguf
 from jaxllm.formats.gguf.header import read_header
 from jaxllm.ops.choice import choose_backend

@@ -23,7 +23,7 @@ def bench(
 ) -> None:
     """Measure a model's speed, and how near that is to this machine's limits."""
     from jaxllm.engine.bench import product_type, time_decode, time_prefill
-    from jaxllm.engine.limits import measure
+    from jaxllm.engine.ceilings import measure
 
     model = loading.load()
     if not loading.verbose:
@@ -32,12 +32,12 @@ def bench(
         raise ValueError("a context of one token has no room for a reply; raise --max-context")
     prompt_tokens, new_tokens = (min(tokens, model.max_context - 1) for tokens in (prompt_tokens, new_tokens))
     products = product_type(model.packed)
-    limits = [measure(model.backend)]
+    ceilings = [measure(model.backend)]
     cases = {f"decode, batch {size}": time_decode(model, size, new_tokens, rounds) for size in batch or BATCHES}
     cases[f"prefill, {prompt_tokens} tokens"] = time_prefill(model, prompt_tokens, rounds)
-    limits.append(measure(model.backend))  # A shared machine's limits drift, and the higher one flatters less.
-    bandwidth = max(one.bytes_per_second for one in limits)
-    peak = max(one.operations_per_second[products] for one in limits)
+    ceilings.append(measure(model.backend))  # A shared machine's limits drift, and the higher one flatters less.
+    bandwidth = max(one.bytes_per_second for one in ceilings)
+    peak = max(one.operations_per_second[products] for one in ceilings)
 
     if as_json:
         results = [

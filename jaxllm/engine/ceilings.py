@@ -17,16 +17,16 @@ READ_BYTES = 1 << 30  # Far more than any cache holds.
 
 
 @dataclass(frozen=True)
-class Limits:
+class Ceilings:
     bytes_per_second: float
     operations_per_second: dict[str, float]  # By the type of the products. A multiply and an add are two.
 
 
-def measure(backend: Backend) -> Limits:
+def measure(backend: Backend) -> Ceilings:
     return gauge(backend)()
 
 
-def gauge(backend: Backend) -> Callable[[], Limits]:
+def gauge(backend: Backend) -> Callable[[], Ceilings]:
     """A function that measures anew at each call, for machines whose speed drifts."""
     devices = backend.mesh.size if backend.mesh and jax.default_backend() != "cpu" else 1
     if backend.linear.name == "numba":
@@ -35,7 +35,7 @@ def gauge(backend: Backend) -> Callable[[], Limits]:
         data = jnp.ones(READ_BYTES // 4, jnp.float32)
         reading = [(functools.partial(jax.jit(jnp.sum), data), READ_BYTES)]
         multiplying = {form: _product("float16" if form == "int8" else form) for form in FORMS}  # XLA dequantises.
-    return lambda: Limits(
+    return lambda: Ceilings(
         devices * max(_rate(*work) for work in reading),
         {form: devices * _rate(*work) for form, work in multiplying.items()},
     )
