@@ -14,13 +14,15 @@ import typer
 
 from jaxllm.cli import startup
 from jaxllm.cli.console import note, parse_json, read_text
+from jaxllm.config import FloatType
 
 if TYPE_CHECKING:
     from jaxllm import Model
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SOURCES = "A hub name, a folder or a GGUF file."
-FloatType = Literal["float32", "bfloat16", "float16"]
+KvCache = Literal[FloatType, "int8"]
+BackendName = Literal["auto", "xla", "numba", "pallas"]
 
 
 def _option(panel: str, help: str, *names: str, **more: Any) -> Any:
@@ -47,13 +49,9 @@ class Weights:
 @dataclass(frozen=True)
 class Loading(Weights):
     model: Annotated[str, _model(SOURCES, "--model", "-m")] = DEFAULT_MODEL
-    kv_cache: Annotated[Literal[FloatType, "int8"] | None, _type("A float type or int8; the model's by default.")] = (
-        None
-    )
+    kv_cache: Annotated[KvCache | None, _type("A float type or int8; the model's by default.")] = None
     mesh: Annotated[str | None, _model("Devices to shard over, as in data=2,model=4, or auto for all.")] = None
-    backend: Annotated[Literal["auto", "xla", "numba", "pallas"], _model("xla, numba or pallas.", metavar="NAME")] = (
-        "auto"
-    )
+    backend: Annotated[BackendName, _model("xla, numba or pallas.", metavar="NAME")] = "auto"
     max_batch: Annotated[int | None, _model("The most sequences to run at once.")] = None
     max_context: Annotated[int | None, _model("The most tokens in one sequence.")] = None
     verbose: Annotated[bool, _model("Print the model and each op's back end.", "--verbose", "-v")] = False

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from operator import itemgetter
 
 import jax
 import numpy as np
@@ -46,11 +47,8 @@ class Search:
             ends = token in self.request.eos_ids or length == self.request.budget
             if score == -math.inf or not (rank < self.width if ends else len(self.open) < self.width):
                 continue
-            beam = Beam(
-                score / length**self.length_penalty if ends else score,
-                (*parents[parent].steps, (token, logprob)),
-                parent,
-            )
+            steps = (*parents[parent].steps, (token, logprob))
+            beam = Beam(score / length**self.length_penalty if ends else score, steps, parent)
             (self.ended if ends else self.open).append(beam)
         self.ended = sorted(self.ended, key=lambda beam: -beam.score)[: self.width]
         full = len(self.ended) == self.width
@@ -80,35 +78,40 @@ def search(scheduler: Scheduler, searches: list[Search]) -> None:
 def _search_together(scheduler: Scheduler, searches: list[Search]) -> None:
     width, params = searches[0].width, scheduler.params
     longest = max(len(search.request.prompt) for search in searches)
+    budget = max(search.request.budget for search in searches)
 
     def capacity(steps: int) -> int:
         return min(bucket(longest + steps, MIN_CAPACITY), scheduler.max_context)
 
-    budget = max(search.request.budget for search in searches)
-    slots = Slots(
-        params, whole_shards(bucket(len(searches)) * width, params.backend.mesh), capacity(min(budget, LOOKAHEAD))
-    )
-    leaders = range(0, len(searches) * width, width)
-    for leader, search in zip(leaders, searches, strict=True):
+    slot_count = whole_shards(bucket(len(searches)) * width, params.backend.mesh)
+    slots = Slots(params, slot_count, capacity(min(budget, LOOKAHEAD)))
+    by_leader = dict(zip(range(0, slot_count, width), searches, strict=False))  # A leader holds the prompt.
+    for leader, search in by_leader.items():
         slots.assign(leader, search.request, 0)
         slots.requests |= dict.fromkeys(range(leader, leader + width), search.request)
-    while unfed := [leader for leader in leaders if slots.unfed(leader)]:
+    while unfed := [leader for leader in by_leader if slots.unfed(leader)]:
         slots.feed(unfed)
-    cache = slots.cache.replace(lengths=slots.lengths()).reorder(np.arange(len(slots.held)))
+
+    cache = slots.cache.replace(lengths=slots.lengths()).reorder(np.arange(slot_count))
     state, count = slots.state, min(width + len(searches[0].request.eos_ids), params.config.vocab)
     for step in range(budget):
-        rows = np.zeros((len(slots.held), 4), np.int32)
-        rows[:, 0] = range(len(rows))
-        for leader, search in zip(leaders, searches, strict=True):
-            for slot, beam in enumerate(search.open, leader):
-                rows[slot] = leader + beam.parent, beam.steps[-1][0] if step else search.request.prompt[-1], step, True
-        if not rows[:, 3].any():
+        if not any(search.open for search in searches):
             break
-        cache = cache.grow(capacity(step), donate=True)
-        cache, state, found = programs.advance_beams(slots.flat, cache, state, slots.sampling(), rows.T, count=count)
+        cache, rows = cache.grow(capacity(step), donate=True), _rows(by_leader, slot_count, step)
+        cache, state, found = programs.advance_beams(slots.flat, cache, state, slots.sampling(), rows, count=count)
         found = jax.tree.map(np.asarray, found)
-        for leader, search in zip(leaders, searches, strict=True):
+        for leader, search in by_leader.items():
             if search.open:
-                search.update(jax.tree.map(lambda field: field[leader : leader + width], found))  # noqa: B023
+                search.update(jax.tree.map(itemgetter(slice(leader, leader + width)), found))
     for search in searches:
         search.finish()
+
+
+def _rows(by_leader: dict[int, Search], slot_count: int, step: int) -> np.ndarray:
+    """For each slot: its parent, its last token, whether that was drawn, and whether it is live."""
+    rows = np.zeros((slot_count, 4), np.int32)
+    rows[:, 0] = range(slot_count)
+    for leader, search in by_leader.items():
+        for slot, beam in enumerate(search.open, leader):
+            rows[slot] = leader + beam.parent, beam.steps[-1][0] if step else search.request.prompt[-1], step, True
+    return rows.T

@@ -19,9 +19,8 @@ class Drafts:
         start, draft = self._last
         if draft:
             accepted = shared_length(draft, request.tokens[start:])
-            self._length = (
-                min(2 * self._length, MAX_BURST - 1) if accepted == len(draft) else (self._length + accepted + 1) // 2
-            )
+            longer, shorter = min(2 * self._length, MAX_BURST - 1), (self._length + accepted + 1) // 2
+            self._length = longer if accepted == len(draft) else shorter
         length = min(self._length, room)
         self._last = len(request.tokens), self._guess(request, length) if length > 0 else []
         return self._last[1]
@@ -48,9 +47,8 @@ class NgramDrafts(Drafts):
             reach = min(end, MAX_BURST)
             return next((back for back in range(reach) if tokens[end - 1 - back] != tokens[-1 - back]), reach)
 
-        matched, end = max(
-            ((match(end), end) for end in self._ends.get(tuple(tokens[-NGRAM:]), [])[-8:]), default=(0, 0)
-        )
+        latest = self._ends.get(tuple(tokens[-NGRAM:]), [])[-8:]
+        matched, end = max(((match(end), end) for end in latest), default=(0, 0))
         # A short match is often chance, so it earns only a short draft. One that reaches the end repeats itself.
         return [tokens[end + index % (len(tokens) - end)] for index in range(min(length, 2 * (matched - NGRAM) + 1))]
 
@@ -66,9 +64,8 @@ class ModelDrafts(Drafts):
         known = len(request.tokens)
         if known + length > self._scheduler.max_context:
             return []
-        draft = Request(
-            request.prompt, request.sampling, known + length - len(request.prompt), tokens=list(request.tokens)
-        )
+        drawn = known - len(request.prompt)
+        draft = Request(request.prompt, request.sampling, drawn + length, tokens=list(request.tokens))
         self._scheduler.submit([draft])
         self._scheduler.run_until(lambda: draft.finished)
-        return draft.generation.tokens[known - len(request.prompt) :]
+        return draft.generation.tokens[drawn:]

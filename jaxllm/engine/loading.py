@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import os
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxllm.cache.store import STORED
-from jaxllm.config import Config
+from jaxllm.config import Config, FloatType
 from jaxllm.engine.model import Model
 from jaxllm.engine.placing import place
 from jaxllm.engine.room import memory
@@ -20,9 +20,9 @@ from jaxllm.model.packing import unpack
 from jaxllm.model.params import named, specs
 from jaxllm.ops.choice import choose_backend
 from jaxllm.sampling.limits import Limits
+from jaxllm.weights.quantize import Mode
 from jaxllm.weights.quantized import Quantized
 
-FLOATS = ("float32", "bfloat16", "float16")
 CAP = Limits(np.int32, 1, math.inf, "a whole number from 1 up")
 
 
@@ -43,8 +43,8 @@ def load(
     if unknown:
         options = ", ".join(["revision", *(load.__kwdefaults__ or ())])
         raise ValueError(f"load has no option {next(iter(unknown))!r}; it takes {options}")
-    dtype, kv_cache = _one_of("dtype", dtype, FLOATS), _one_of("kv_cache", kv_cache, tuple(STORED))
-    mode = _one_of("quantize", quantize, ("int8", "int4"))
+    dtype, kv_cache = _one_of("dtype", dtype, get_args(FloatType)), _one_of("kv_cache", kv_cache, tuple(STORED))
+    mode = _one_of("quantize", quantize, get_args(Mode))
     max_batch = None if max_batch is None else CAP.check("max_batch", max_batch)
     max_context = None if max_context is None else CAP.check("max_context", max_context)
     devices = _checked_mesh(mesh)

@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 import jaxllm.pytree as struct
+from jaxllm.backend import Backend
 from jaxllm.cache.kv import KVCache
+from jaxllm.config import Config
 from jaxllm.decoding.beams import expand
 from jaxllm.decoding.loop import Rollout, run
 from jaxllm.decoding.speculation import verify
@@ -118,7 +120,7 @@ def advance_beams(
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
 def start_row(
-    backend: Any, config: Any, state: SamplerState, sampling: Sampling, row: Int[Array, " 3+capacity"]
+    backend: Backend, config: Config, state: SamplerState, sampling: Sampling, row: Int[Array, " 3+capacity"]
 ) -> SamplerState:
     slot, length, prompt_length, tokens = jnp.split(row, [1, 2, 3])
     fresh = SamplerState.create(sampling, tokens[None], length, config.vocab, prompt_length)
@@ -126,14 +128,14 @@ def start_row(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def blank_state(backend: Any, config: Any, slots: int) -> SamplerState:
+def blank_state(backend: Backend, config: Config, slots: int) -> SamplerState:
     nothing = jnp.zeros((slots, 1), jnp.int32)
     state = SamplerState.create(Sampling.create(slots, seed=0), nothing, nothing[:, 0], config.vocab)
     return constrain(state, backend.mesh, config, ("batch",))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
-def copy_slot(backend: Any, config: Any, array: Array, source: int, target: int) -> Array:
+def copy_slot(backend: Backend, config: Config, array: Array, source: int, target: int) -> Array:
     # A single index becomes a slice, for which devices would exchange every slot. Two stay a gather.
     times = 2 if backend.mesh else 1
     copied = array.at[jnp.full(times, target)].set(array[jnp.full(times, source)])

@@ -136,10 +136,9 @@ def _concatenate(parts: list[Any]) -> Any:
         return None
     if parts[0].ndim == 2:
         width = max(part.shape[1] for part in parts)
-        parts = [
-            part
-            if part.shape[1] == width
-            else np.pad(part, ((0, 0), (0, width - part.shape[1])), constant_values=UNUSED)
-            for part in parts
-        ]
+        parts = [part if part.shape[1] == width else _widened(part, width) for part in parts]
     return np.concatenate(parts)
+
+
+def _widened(table: Any, width: int) -> np.ndarray:
+    return np.pad(table, ((0, 0), (0, width - table.shape[1])), constant_values=UNUSED)
