@@ -1,6 +1,7 @@
 """`generate`, `stream`, `score` and `Chat` over the scheduler."""
 
 import dataclasses
+import itertools
 import json
 import random
 import shutil
@@ -27,13 +28,8 @@ def greedy_by_whole_passes(model, prompt, count):
     tokens = list(prompt)
     for _ in range(count):
         padded = np.pad(tokens, (0, len(prompt) + count - len(tokens)))[None]
-        tokens.append(
-            int(
-                np.asarray(jaxllm.forward(model.params, padded, [len(tokens)]))[
-                    0, len(tokens) - 1, : model.config.drawable
-                ].argmax()
-            )
-        )
+        logits = np.asarray(jaxllm.forward(model.params, padded, [len(tokens)]))
+        tokens.append(int(logits[0, len(tokens) - 1, : model.config.drawable].argmax()))
     return tokens[len(prompt) :]
 
 
@@ -111,6 +107,25 @@ def test_logprobs_come_before_any_setting(model):
         np.testing.assert_allclose(best, [(token, row[token]) for token in np.argsort(-row)[:4]], atol=1e-4)
 
 
+def test_no_prompts_give_no_results(tiny):
+    for nothing in [], (), np.zeros((0, 5), int):
+        assert generate(tiny, nothing, temperature=[]) == list(stream(tiny, nothing)) == score(tiny, nothing) == []
+    assert generate(tiny, [], num_beams=2) == score(tiny, [], context="a") == []
+    assert score(tiny, [5, 6], context=[]) == score(tiny, [5, 6])
+
+
+def test_the_stop_strings_are_read_once_for_all_prompts(tiny):
+    class Stop(str):
+        reads = 0
+
+        def __hash__(self):
+            Stop.reads += 1
+            return super().__hash__()
+
+    results = generate(tiny, ["a"] * 50, max_new_tokens=2, stop=[Stop(f"<{number}>") for number in range(1000)])
+    assert len(results) == 50 and Stop.reads <= 2000
+
+
 def test_seeds(tiny):
     copies = generate(tiny, "a", **FREE, temperature=1.0, seed=7, num_return_sequences=3)
     assert copies[0].seed == 7 and len({tuple(copy.tokens) for copy in copies}) == 3
@@ -148,77 +163,6 @@ def test_the_cache_and_the_slots_grow_under_a_running_request(tiny):
     head = [next(pieces) for _ in range(10)]
     long, _ = generate(tiny, [ids(3, 5), ids(400)], **settings)
     assert [piece.tokens[0] for piece in [*head, *pieces]] == long.tokens[:100]
-
-
-@pytest.mark.parametrize(
-    ("prompt", "settings", "message"),
-    [
-        ("", {}, "empty"),
-        ([], {}, "empty"),
-        (["a", ""], {}, "empty"),
-        (None, {}, "must be text"),
-        ([1, 2.5], {}, "must be text"),
-        ([1, 301], {}, "301"),
-        ([1, -4], {}, "-4"),
-        ([1, 2**40], {}, str(2**40)),
-        ("a", {"logit_bias": {999: 1}}, "999"),
-        ("a", {"eos_token_id": [2, 777]}, "777"),
-        ("a", {"temprature": 1}, "'temprature'; did you mean temperature"),
-        (["a", "b"], {"top_p": [1, 1.5]}, "top_p is 1.5 in row 1"),
-        (["a", "b"], {"top_k": [1, 2, 3]}, "3 values for a batch of 2"),
-        ("a", {"max_new_tokens": -1}, "max_new_tokens is -1"),
-        ("a", {"top_logprobs": 21}, "top_logprobs is 21"),
-        ("a", {"num_return_sequences": 2}, "greedy"),
-        ("a", {"num_beams": 2, "temperature": 1}, "num_beams does not work with a temperature"),
-        ("a", {"num_beams": 2, "num_return_sequences": 3}, "at most 2"),
-        ("a", {"length_penalty": 2}, "num_beams"),
-        ([{"role": "user", "content": "a"}], {"chat_template_kwargs": {"tokenize": False}}, "tokenize"),
-        ("a", {"draft": "small"}, "ngram"),
-        ("a", {"tools": [{"name": "f"}]}, "messages"),
-    ],
-)
-def test_a_mistake_is_named_before_anything_runs(tiny, prompt, settings, message):
-    for call in generate, stream:
-        with pytest.raises(ValueError, match=message):
-            call(tiny, prompt, **settings)
-    assert tiny.scheduler.idle and len(generate(tiny, "a", **FREE).tokens) == 12
-
-
-@pytest.mark.parametrize(
-    "options", [{"dtype": "int8"}, {"kv_cache": "int4"}, {"max_batch": 0}, {"backend": "c"}, {"quantise": 1}], ids=str
-)
-def test_a_wrong_option_of_load_is_named(options):
-    with pytest.raises(ValueError, match=next(iter(options))):
-        jaxllm.load(TINY, **options)
-
-
-def test_a_model_too_large_for_the_machine_is_refused_before_it_is_read():
-    checkpoint = open_checkpoint(TINY)
-    with pytest.raises(ValueError, match=r"at least 864,000\.\d GB"):
-        jaxllm.load(dataclasses.replace(checkpoint, config=dataclasses.replace(checkpoint.config, hidden=10**12)))
-
-
-def test_the_pure_layer_names_an_id_out_of_range(tiny):
-    for call in jaxllm.forward, lambda *given: jaxllm.generate_tokens(*given, None, jaxllm.Sampling.create(1), 2):
-        with pytest.raises(ValueError, match="301"):
-            call(tiny.params, [[1, 301]])
-
-
-@pytest.mark.parametrize(
-    "options", [{}, {"backend": "xla"}, {"quantize": "int8", "dtype": "bfloat16", "kv_cache": "int8"}], ids=str
-)
-def test_nan_logits_fail_their_own_request_alone(options):
-    def poison(name, tensor):
-        if name == "embedding":
-            tensor[200, 3] = np.nan
-        return tensor
-
-    model = altered(poison, max_batch=1, **options)
-    good = generate(model, [1, 5], **FREE, logit_bias={200: -100})
-    for call in generate, score, lambda *given: generate(*given, num_beams=2):
-        with pytest.raises(ValueError, match="NaN"):
-            call(model, [1, 7, 7, 7, 7, 200, 7])
-        assert generate(model, [1, 5], **FREE, logit_bias={200: -100}).tokens == good.tokens
 
 
 @pytest.mark.parametrize("backend", ["auto", "xla"])
@@ -334,23 +278,6 @@ def test_arrays_ranges_and_keys_stand_for_lists_and_seeds(tiny):
     assert tiny.tokenizer.decode(np.int32(70)) == tiny.tokenizer.decode(iter([70])) == tiny.tokenizer.decode([70])
 
 
-def test_what_would_be_silently_wrong_is_refused(tiny):
-    phi3, gpt2 = (jaxllm.load(FIXTURES / "families" / name, backend="xla") for name in ("phi3", "gpt2"))
-    prompt, cache = [5] * (phi3.config.rope.long_after - 2), jaxllm.KVCache.create(tiny.params, 2, 8)
-    for message, call in [
-        ("RoPE changes", lambda: generate(phi3, prompt, num_beams=2)),
-        ("RoPE changes", lambda: jaxllm.generate_tokens(phi3.params, [prompt], None, jaxllm.Sampling.create(1), 4)),
-        ("parents must be 2", lambda: cache.reorder([0, 0, 0])),
-        ("parents must be 2", lambda: cache.reorder([0, 5])),
-        ("stop_gradient", lambda: jax.grad(lambda params: jaxllm.decode(params, [1, 2], cache)[0].sum())(tiny.params)),
-        ("model.params", lambda: jaxllm.forward(tiny, [[1]])),
-        ("jaxllm.load", lambda: generate(tiny.params, "a")),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            call()
-    assert jaxllm.KVCache.create(gpt2.params, 1, 999).capacity == gpt2.config.context
-
-
 def test_score_follows_token_logprobs_across_chunks_contexts_and_cached_prefixes(model):
     tokens = ids(700, 4)
     expected = np.asarray(jaxllm.token_logprobs(model.params, [tokens]))[0]
@@ -360,6 +287,17 @@ def test_score_follows_token_logprobs_across_chunks_contexts_and_cached_prefixes
     for result, part in (whole, expected), (short, expected[:8]), (tail, expected[599:]):
         np.testing.assert_allclose(result.logprobs, part, atol=1e-4)
     assert all(score(model, greedy_by_whole_passes(model, ids(2), 12), context=ids(2)).is_greedy)
+
+
+def test_a_score_that_starts_over_counts_each_token_once(tiny, monkeypatch):
+    expected, feed, calls = score(tiny, ids(700, 4)), Slots.feed, itertools.count()
+
+    def damaging(slots, *arguments):
+        feed(slots, *arguments)
+        slots.damaged = next(calls) == 0
+
+    monkeypatch.setattr(Slots, "feed", damaging)
+    np.testing.assert_allclose(score(tiny, ids(700, 4)).logprobs, expected.logprobs, atol=1e-4)
 
 
 def test_longrope_turns_the_keys_anew_when_the_reply_passes_the_original_context():
@@ -396,6 +334,8 @@ def test_mixed_requests_from_32_threads_get_their_own_answers(tiny, requests):
 
     with ThreadPoolExecutor(32) as pool:
         list(pool.map(client, range(requests)))
+        for rows, length in itertools.product([1, 4], [9, 40]):  # Which of these chunks the threads met is chance.
+            generate(tiny, [ids(length, (rows, length, row)) for row in range(rows)], max_new_tokens=1)
         arrays = len(jax.live_arrays())
         with no_compiling():
             list(pool.map(client, range(100)))

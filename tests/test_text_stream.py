@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxllm.formats.tokenizer_files import load_tokenizer
-from jaxllm.text.stops import stops_for
+from jaxllm.text.stops import Stops, stops_for
 from jaxllm.text.stream import TextStream
 from jaxllm.text.terminal import printable
 
@@ -60,13 +60,13 @@ def test_broken_bytes_and_spare_ids_stream_as_they_decode(tokens):
 
 
 def test_a_stop_across_tokens():
-    stream = TextStream(BYTES, [], ["END"])
+    stream = TextStream(BYTES, [], stops_for(["END"]))
     assert "".join(pieces(stream, BYTES.encode("ok END! more"))) == "ok "
     assert stream.stopped
 
 
 def test_held_text_arrives_at_the_end():
-    stream = TextStream(BYTES, [], ["cats"])
+    stream = TextStream(BYTES, [], stops_for(["cats"]))
     *shown, held = pieces(stream, BYTES.encode("one cat"))
     assert ("".join(shown), held, stream.stopped) == ("one ", "cat", False)
 
@@ -75,7 +75,7 @@ def test_held_text_arrives_at_the_end():
 @given(text=st.text("cat ", max_size=30), stop=st.lists(st.text("cat ", min_size=1, max_size=5), max_size=5))
 def test_text_ends_before_the_first_stop_to_be_completed(text, stop):
     found = [(text.find(string) + len(string), text.find(string)) for string in stop if string in text]
-    stream = TextStream(BYTES, [], stop)
+    stream = TextStream(BYTES, [], stops_for(stop))
     assert "".join(pieces(stream, BYTES.encode(text))) == (text[: min(found)[1]] if found else text)
     assert stream.stopped == bool(found)
 
@@ -83,20 +83,35 @@ def test_text_ends_before_the_first_stop_to_be_completed(text, stop):
 def test_many_stops_share_one_matcher():
     stop = [f"<{number}>" for number in range(1000)]
     assert stops_for(stop) is stops_for(list(stop))
-    assert "".join(pieces(TextStream(BYTES, [], stop), BYTES.encode("a <1000> <999> b"))) == "a <1000> "
+    assert "".join(pieces(TextStream(BYTES, [], stops_for(stop)), BYTES.encode("a <1000> <999> b"))) == "a <1000> "
 
 
-@pytest.mark.parametrize("stop", [[""], ["a", None], 5, ["a" * 300_000]])
+@pytest.mark.parametrize("count", [1, 1000])
+def test_a_character_costs_the_same_however_many_stops_there_are(count):
+    class Counting(list):
+        reads = 0
+
+        def __getitem__(self, index):
+            self.reads += 1
+            return super().__getitem__(index)
+
+    stops, text = Stops(tuple(f"{'a' * (number % 99)}{number}!" for number in range(count))), ("a" * 98 + "98?") * 40
+    stops._children = Counting(stops._children)
+    assert "".join(pieces(TextStream(BYTES, [], stops), BYTES.encode(text))) == text
+    assert len(text) <= stops._children.reads <= 3 * len(text)
+
+
+@pytest.mark.parametrize("stop", [[""], ["a", None], [5], ["a" * 200_001]])
 def test_bad_stops(stop):
     with pytest.raises(ValueError, match="stop"):
-        TextStream(BYTES, [], stop)
+        stops_for(stop)
 
 
 def test_special_tokens_show_only_when_kept_and_can_stop():
     tokens = BYTES.encode("a<tool_call>b<|start|>c")
     assert "".join(pieces(TextStream(BYTES, []), tokens)) == "abc"
     assert "".join(pieces(TextStream(BYTES, [], keep=["<tool_call>"]), tokens)) == "a<tool_call>bc"
-    assert "".join(pieces(TextStream(BYTES, [], ["<|start|>"]), tokens)) == "ab"
+    assert "".join(pieces(TextStream(BYTES, [], stops_for(["<|start|>"])), tokens)) == "ab"
 
 
 def test_printable():

@@ -1,7 +1,9 @@
 """`generate`, `stream` and `score`."""
 
 import sys
+from collections import deque
 from collections.abc import Generator
+from functools import partial
 from typing import Any
 
 from tqdm import tqdm
@@ -41,19 +43,20 @@ def score(model: Model, text_or_ids: Any, context: Any = None) -> Any:
     checked_model(model)
     texts, single = split_prompts(text_or_ids)
     contexts, single_context = split_prompts(context)
+    if not contexts:  # Token ids, and none of them.
+        contexts, single_context = [None], True
     if single_context or single:
         texts, contexts = texts * len(contexts), contexts * len(texts)
     if len(contexts) != len(texts):
         raise ValueError(f"there are {len(contexts)} contexts for {len(texts)} texts; give one, or one for each")
     greedy = Sampling.create(1, seed=0, eos_token_id=[])
     joined = [_joined(model, context, text) for context, text in zip(contexts, texts, strict=True)]
-    requests = [Request(fitted(model, tokens), greedy, 0, scored_from=first) for tokens, first in joined]
+    requests = [Request(fitted(model, tokens), greedy, 0, scored_from=max(first, 1)) for tokens, first in joined]
     _complete(model, requests)
-    results = []
-    for request in requests:
-        logprobs = [logprob for logprob, _ in request.scores]
-        tokens = request.prompt[len(request.prompt) - len(logprobs) :]
-        results.append(Score(tokens, logprobs, [is_greedy for _, is_greedy in request.scores]))
+    results = [
+        Score(request.prompt[request.scored_from :], [s[0] for s in request.scores], [s[1] for s in request.scores])
+        for request in requests
+    ]
     return results[0] if single and single_context else results
 
 
@@ -85,24 +88,20 @@ def _complete(model: Model, requests: list[Request]) -> None:
 
 def _pieces(model: Model, requests: list[Request]) -> Generator[Piece, None, None]:
     given = dict.fromkeys(requests, 0)  # How many pieces of each unfinished request.
-
-    def ready() -> list[Request]:
-        return [request for request, count in given.items() if request.error or count < len(request.pieces)]
-
+    moved: deque[Request] = deque()  # Those that a step has touched, so that the rest cost nothing while they wait.
     try:
         for request in requests:
-            request.streamed = True
+            request.streamed, request.on_progress = True, partial(moved.append, request)
         model.scheduler.submit(requests)
         while given:
-            model.scheduler.run_until(lambda: bool(ready()))
-            for request in ready():
-                if request.error:
-                    raise request.error
-                for piece in request.pieces[given[request] :]:
-                    given[request] += 1
-                    if piece.finish_reason:
-                        del given[request]
-                    yield piece
+            model.scheduler.run_until(lambda: bool(moved))
+            if (request := moved.popleft()).error:
+                raise request.error
+            for piece in request.pieces[given[request] :] if request in given else ():
+                given[request] += 1
+                if piece.finish_reason:
+                    del given[request]
+                yield piece
     finally:
         for request in requests:
             request.cancel()

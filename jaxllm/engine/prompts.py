@@ -10,9 +10,9 @@ from jaxllm.text.tokenizer import Tokenizer
 
 
 def split_prompts(prompt: Any) -> tuple[list[Any], bool]:
-    """The prompts, and whether it was a single one."""
+    """The prompts, and whether it was a single one. An empty list is no prompts."""
     prompt = _plain(prompt)
-    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list | None):
+    if isinstance(prompt, list) and (not prompt or isinstance(prompt[0], str | list | None)):
         return prompt, False
     return [prompt], True
 

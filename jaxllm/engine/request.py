@@ -30,7 +30,7 @@ class Request:
     calls: ToolCallStream | None = None
     grammar: Grammar | None = None
     drafter: Drafter | None = None
-    scored_from: int | None = None  # Set if the prompt is to be scored from this token on, and not continued.
+    scored_from: int | None = None  # The first token of the prompt that is to be scored, if any. Never 0.
     streamed: bool = False  # Someone is waiting for the first piece.
     on_progress: Callable[[], None] | None = None  # Called by the thread that drives the scheduler.
 
@@ -100,9 +100,11 @@ class Request:
         self.finished = True
 
     def finish_scoring(self) -> None:
-        if any(math.isnan(logprob) for logprob, _ in self.scores):
+        """Called once the whole prompt is scored. A request with a budget goes on."""
+        if any(math.isnan(score[0]) for score in self.scores):
             self.fail(ValueError(NAN_LOGITS))
-        self.finished = True
+        elif not self.budget and not self.finished:
+            self.finish("length")
 
     def fail(self, error: Exception) -> None:
         if not self.finished:

@@ -19,6 +19,7 @@ from jaxllm.sampling import Sampling
 from jaxllm.sampling.limits import SETTINGS, Limits, listed, per_row
 from jaxllm.sampling.seeds import is_key, row_seeds, seed_words
 from jaxllm.text.grammar import Grammar
+from jaxllm.text.stops import stops_for
 from jaxllm.text.stream import TextStream
 from jaxllm.text.tools import MARKERS, ToolCallStream
 
@@ -46,9 +47,12 @@ class Job:
     num_return_sequences: int
 
 
-def prepare(model: Model, prompt: Any, /, **given: Any) -> Job:
+def prepare(model: Model, prompt: Any, scored: bool = False, /, **given: Any) -> Job:
+    """With `scored`, each prompt's own tokens are scored on the way."""
     settings = _checked(checked_model(model), given)
     prompts, single = split_prompts(prompt)
+    if not prompts:
+        return Job([], single=False, num_beams=1, length_penalty=1.0, num_return_sequences=1)
     copies, count = settings["num_return_sequences"], len(prompts) * settings["num_return_sequences"]
 
     def repeated(values: Sequence[Any]) -> list[Any]:
@@ -71,6 +75,7 @@ def prepare(model: Model, prompt: Any, /, **given: Any) -> Job:
     for index, (tokens, source, budget) in enumerate(rows):
         row = jax.tree.map(lambda values: values[index : index + 1], sampling)  # noqa: B023
         request = Request(tokens, row, min(budget, model.max_context - len(tokens)), index)
+        request.scored_from = 1 if scored else None
         requests.append(_equipped(request, model, settings, is_chat(source)))
     return Job(requests, single and copies == 1, settings["num_beams"], settings["length_penalty"], copies)
 
@@ -83,7 +88,7 @@ def _checked(model: Model, given: dict[str, Any]) -> dict[str, Any]:
     settings = DEFAULTS | model.defaults | {name: value for name, value in given.items() if value is not None}
     for name, limits in LIMITS.items():
         settings[name] = limits.check(name, settings[name])
-    settings["stop"] = listed(settings.get("stop", ()))
+    settings["stop"] = stops_for(listed(settings.get("stop", ())))
     if settings["num_beams"] > 1:  # The checkpoint's defaults are for sampling.
         settings |= {name: given.get(name) for name in RANDOM}
     if model.tokenizer is None and (needs_text := [n for n in ("stop", "schema", "tools") if settings.get(n)]):
@@ -136,7 +141,7 @@ def _equipped(request: Request, model: Model, settings: dict[str, Any], chat: bo
         request.calls = ToolCallStream(tools) if tools else None
         if "schema" in settings:
             request.grammar = Grammar(model.tokenizer, settings["schema"], model.config.vocab, sorted(request.eos_ids))
-    if request.budget == 0:
+    if request.budget == 0 and request.scored_from is None:
         request.finish("length")
     return request
 

@@ -37,6 +37,9 @@ class Stops:
                 self._match[state] = self._match[state] or self._match[self._fallback[state]]
                 queue.append(state)
 
+    def __bool__(self) -> bool:
+        return bool(self.strings)
+
     def _step(self, state: int, character: str) -> int:
         while state and character not in self._children[state]:
             state = self._fallback[state]
@@ -51,12 +54,11 @@ class Stops:
         return state, self._depth[state], False
 
 
-_shared = lru_cache(maxsize=16)(Stops)
+_shared = lru_cache(maxsize=4)(Stops)
 
 
-def stops_for(strings: str | Sequence[str]) -> Stops:
-    """The matcher for these strings, built once for all the streams that use them."""
-    strings = (strings,) if isinstance(strings, str) else strings
-    if not isinstance(strings, Sequence) or not all(isinstance(string, str) and string for string in strings):
+def stops_for(strings: Sequence[str]) -> Stops:
+    """The matcher for these strings. Calls that repeat them, as the rows of a batch file do, share one."""
+    if not all(isinstance(string, str) and string for string in strings):
         raise ValueError("stop must hold only strings that are not empty; leave it out to have none")
     return _shared(tuple(strings))

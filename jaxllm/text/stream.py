@@ -3,10 +3,11 @@
 import codecs
 from collections.abc import Collection, Sequence
 
-from jaxllm.text.stops import stops_for
+from jaxllm.text.stops import Stops
 from jaxllm.text.tokenizer import Tokenizer
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+_NO_STOPS = Stops(())
 
 
 class TextStream:
@@ -14,20 +15,20 @@ class TextStream:
 
     After an empty prompt, or one that ends with a special token, the reply is a text of its own and loses
     SentencePiece's leading space as it does in `decode`. Pass no prompt tokens to get that for every chat reply.
-    Special tokens have no text, except those that `keep` or `stop` spell out.
+    Special tokens have no text, except those that `keep` or `stops` spell out.
     """
 
     def __init__(
         self,
         tokenizer: Tokenizer,
         prompt_tokens: Sequence[int],
-        stop: Sequence[str] = (),
+        stops: Stops = _NO_STOPS,
         keep: Collection[str] = (),
     ) -> None:
         self.stopped = False
         self._tokenizer = tokenizer
         self._keep = keep
-        self._stops = stops_for(stop)
+        self._stops = stops
         self._state = 0
         self._held = ""  # Text that may turn out to start a stop string.
         self._utf8 = _Utf8Decoder(errors="replace")
@@ -59,7 +60,7 @@ class TextStream:
         return text
 
     def _release(self, text: str) -> str:
-        if not self._stops.strings:
+        if not self._stops:
             return text
         self._state, hidden, self.stopped = self._stops.scan(self._state, text)
         text = self._held + text
