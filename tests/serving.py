@@ -33,8 +33,8 @@ SCRIPTS = {"hermes": HERMES, "llama": LLAMA, "prose": 'No {"name": "weather"} <t
 SCRIPTS |= {"fault": None, "cut": "Half of a"}  # These fail: before the reply, and in the middle of it.
 
 
-def load(template=TEMPLATE, **options):
-    model = jaxllm.load(FOLDER, backend="xla", **options)
+def load(template=TEMPLATE, backend="xla", **options):
+    model = jaxllm.load(FOLDER, backend=backend, **options)
     model.tokenizer = Tokenizer(model.tokenizer.definition, model.tokenizer.settings | {"chat_template": template})
     return model
 

@@ -1,8 +1,12 @@
-"""The protocol, against a real process. The replies must be what `generate` gives, in the shapes of `openai.types`."""
+"""The protocol, against a real process on the default back end.
+
+The replies must be what `generate` gives on XLA, in the shapes of `openai.types`.
+"""
 
 import http.client
 import json
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from urllib.parse import urlsplit
 
 import jsonschema
@@ -30,7 +34,7 @@ def log(tmp_path_factory):
 @pytest.fixture(scope="module")
 def client(log):
     with (
-        serving.server(log, max_batch=2, max_context=256) as (_, url),
+        serving.server(log, backend="auto", max_batch=2, max_context=256) as (_, url),
         openai.OpenAI(base_url=url, api_key="none", max_retries=0, timeout=60) as client,
     ):
         yield client
@@ -186,6 +190,25 @@ def test_logprobs(client, model):
     assert all(len(top) in (2, 3) for top in columns.top_logprobs)
 
 
+@pytest.mark.parametrize("max_tokens", [0, 3])
+def test_echo_with_logprobs_scores_the_prompt(client, model, max_tokens):
+    prompts, fields = ["A red fox<|end|> ran", "é"], {"echo": True, "logprobs": 0, "max_tokens": max_tokens}
+    # The client's types leave out the nulls that the first token has.
+    whole = json.loads(send(client, {"prompt": prompts} | fields, path="/v1/completions")[1])["choices"]
+    for prompt, choice in zip(prompts, whole, strict=True):
+        result, columns = jaxllm.generate(model, prompt, max_new_tokens=max_tokens), choice["logprobs"]
+        tokens = result.prompt_tokens + result.tokens
+        expected = [None, *jaxllm.token_logprobs(model.params, [tokens])[0].tolist()]
+        assert (choice["text"], choice["finish_reason"]) == (prompt + result.text, "length")
+        assert columns["token_logprobs"] == pytest.approx(expected, abs=1e-4)
+        assert columns["top_logprobs"][0] is None
+        parts = choices(complete(client, result.prompt_tokens, stream=True, **fields))
+        assert [x for part in parts for x in part.logprobs.token_logprobs] == pytest.approx(expected, abs=1e-4)
+    count, columns = len(model.tokenizer.encode(prompts[0])), whole[0]["logprobs"]
+    ends = [*columns["text_offset"][1:count], None]
+    assert [prompts[0][start:end] for start, end in pairwise(ends)] == columns["tokens"][1:count]
+
+
 def test_logprobs_spell_out_the_text(client):
     (choice,) = chat(client, "play prose", max_tokens=99, logprobs=True).choices
     assert b"".join(bytes(entry.bytes) for entry in choice.logprobs.content).decode() == serving.SCRIPTS["prose"]
@@ -286,7 +309,7 @@ MISTAKES = [
     ({"prompt": ["a"] * 257}, "257 choices"),
     ({"prompt": "a", "suffix": "b"}, "suffix"),
     ({"prompt": "a", "best_of": 2}, "best_of"),
-    ({"prompt": "a", "echo": True, "logprobs": 1}, "echo"),
+    ({"prompt": "a", "echo": True, "logprobs": 2}, "with echo"),
 ]
 
 

@@ -100,6 +100,10 @@ class Body(Part):
     def prompts(self) -> list[Any]:
         raise NotImplementedError
 
+    @property
+    def scores_prompt(self) -> bool:
+        return False
+
     def requests(self, model: Model) -> list[Request]:
         """One for each choice. It tokenises, runs the template and builds grammars, so keep it off the event loop."""
         try:
@@ -111,7 +115,7 @@ class Body(Part):
     def _requests(self, model: Model) -> list[Request]:
         # Unlike num_return_sequences, repeated prompts may be greedy. Their seeds are the same either way.
         prompts = [prompt for prompt in self.prompts for _ in range(self.copies)]
-        return prepare(model, prompts, **self._settings(model)).requests
+        return prepare(model, prompts, self.scores_prompt, **self._settings(model)).requests
 
     def _settings(self, model: Model) -> dict[str, Any]:
         settings = self.model_dump(include=SAME_NAME) | {
@@ -134,11 +138,17 @@ class CompletionBody(Body):
 
     @property
     def prompts(self) -> list[Any]:
-        return split_prompts(self.prompt)[0]
+        return split_prompts(self.prompt)[0] or [self.prompt]  # An empty list is refused as an empty prompt.
+
+    @property
+    def scores_prompt(self) -> bool:
+        return bool(self.echo) and self.logprobs is not None
 
     def _settings(self, model: Model) -> dict[str, Any]:
-        if self.echo and self.logprobs is not None:
-            raise ApiError(400, "echo does not work with logprobs; use jaxllm.score for a prompt's", "echo")
+        if self.scores_prompt and self.logprobs:
+            raise ApiError(400, "with echo, logprobs can only be 0: a prompt's tokens have no alternatives", "logprobs")
+        if self.scores_prompt and model.config.prefix_lm:
+            raise ApiError(400, "the tokens of this model's prompt see each other, and so have no logprobs", "echo")
         return super()._settings(model) | {
             "max_new_tokens": 16 if self.max_tokens is None else self.max_tokens,
             "logprobs": self.logprobs is not None,

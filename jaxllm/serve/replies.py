@@ -13,6 +13,7 @@ from jaxllm.engine.results import Best, Piece
 from jaxllm.serve.bodies import Body, ChatBody, CompletionBody
 
 Json = dict[str, Any]
+COLUMNS = "tokens", "token_logprobs", "top_logprobs", "text_offset"
 IMPOSSIBLE = -9999.0  # OpenAI's log-probability for minus infinity, which JSON lacks.
 
 
@@ -98,29 +99,46 @@ class CompletionReply(Reply):
     def __init__(self, model: Model, body: CompletionBody) -> None:
         super().__init__(model, body, "cmpl", "text_completion")
         texts = [prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt) for prompt in body.prompts]
-        prompts = {request: texts[request.index // body.copies] for request in self.requests}
-        self._echoes = prompts if body.echo else {}
-        self._offsets = {request: len(text) for request, text in prompts.items()}
+        self._prompts = {request: texts[request.index // body.copies] for request in self.requests}
+        self._to_echo = set(self.requests if body.echo else ())
+        self._offsets = {request: len(text) for request, text in self._prompts.items()}
 
     def choice(self, request: Request, pieces: list[Piece]) -> Json | None:
-        text, reason = self._echoes.pop(request, "") + _text(pieces), pieces[-1].finish_reason
-        logprobs = self._logprobs(request, pieces) if request.wants_logprobs else None
+        echoes, reason, logprobs = request in self._to_echo, pieces[-1].finish_reason, None
+        self._to_echo.discard(request)
+        text = self._prompts[request] * echoes + _text(pieces)
+        if request.wants_logprobs:
+            rows = [*(self._prompt_rows(request) if echoes else ()), *self._new_rows(request, pieces)]
+            logprobs = {name: [row[column] for row in rows] for column, name in enumerate(COLUMNS)}
         if not (text or reason or logprobs):
             return None
         return {"index": request.index, "text": text, "logprobs": logprobs, "finish_reason": reason}
 
-    def _logprobs(self, request: Request, pieces: list[Piece]) -> Json:
-        columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+    def _prompt_rows(self, request: Request) -> Iterator[tuple]:
+        text, at, offset = self._prompts[request].encode(), 0, 0
+        for token, score in zip(request.prompt, [None, *request.scores], strict=False):
+            piece = self._tokenizer.piece(token)
+            yield self._row(token, score[0], [], offset) if score else (_spelled(piece), None, None, 0)
+            # The text may lack a BOS, and the space that SentencePiece puts before a word.
+            shown = next(part for part in (piece, piece.removeprefix(b" "), b"") if text.startswith(part, at))
+            at, offset = at + len(shown), offset + _characters(shown)
+
+    def _new_rows(self, request: Request, pieces: list[Piece]) -> Iterator[tuple]:
         for token, logprob, best in _scored(pieces):
-            piece, top = self._tokenizer.piece(token), {}
-            for other, value in [*best, (token, logprob)]:  # Of two ids with one spelling, the likelier stays.
-                top.setdefault(_spelled(self._tokenizer.piece(other)), max(value, IMPOSSIBLE))
-            row = _spelled(piece), max(logprob, IMPOSSIBLE), top, self._offsets[request]
-            for column, value in zip(columns.values(), row, strict=True):
-                column.append(value)
+            yield self._row(token, logprob, best, self._offsets[request])
             if token not in self._tokenizer.special_ids:
-                self._offsets[request] += sum(byte >> 6 != 0b10 for byte in piece)  # Bytes that start a character.
-        return columns
+                self._offsets[request] += _characters(self._tokenizer.piece(token))
+
+    def _row(self, token: int, logprob: float, best: Best, offset: int) -> tuple:
+        top: dict[str, float] = {}
+        for other, value in [*best, (token, logprob)]:  # Of two ids with one spelling, the likelier stays.
+            top.setdefault(_spelled(self._tokenizer.piece(other)), max(value, IMPOSSIBLE))
+        return _spelled(self._tokenizer.piece(token)), max(logprob, IMPOSSIBLE), top, offset
+
+
+def _characters(piece: bytes) -> int:
+    """How many start in these bytes."""
+    return sum(byte >> 6 != 0b10 for byte in piece)
 
 
 def _text(pieces: list[Piece]) -> str:
