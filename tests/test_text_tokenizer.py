@@ -1,4 +1,5 @@
 import json
+import random
 import shutil
 import subprocess
 import sys
@@ -108,6 +109,16 @@ def test_continuation(tokenizer, context, text, before):
         tokenizer.encode(context + text),
         len(tokenizer.encode(before)),
     )
+
+
+@pytest.mark.parametrize("tokenizer", [BYTES, PIECES, with_settings(PIECES, add_bos_token=True, add_eos_token=True)])
+def test_a_long_text_gives_the_same_ids_in_blocks(tokenizer, monkeypatch):
+    monkeypatch.setattr("jaxllm.text.tokenizer.BLOCK", 50)
+    monkeypatch.setattr("jaxllm.text.tokenizer.MARGIN", 20)
+    rng, words = random.Random(0), ["a", " red", " fox", "\n\n", "  ", "🦊", "é", "<s>", "<|end|>", "12", "."]
+    for count in range(15, 115):
+        text = "".join(rng.choices(words, k=count))
+        assert list(tokenizer.encode_long(text)) == tokenizer.encode(text)
 
 
 def test_template_files_take_precedence_as_in_transformers(folder):
@@ -225,7 +236,7 @@ def nested(depth):
         ([{"role": "assistant", "tool_calls": "a"}], {}, "tool_calls"),
         ([{"role": "<|end|>", "content": "a"}], {}, r"Unknown role: <\|end\|>$"),
         (user("a"), {"tools": ["a"]}, "tools must be"),
-        (user("a"), {"tools": [{"a": nested(100)}]}, "nest"),
+        (user("a"), {"tools": [{"a": nested(64)}]}, "nest"),
         (user("a"), {"extra": Path()}, "cannot take"),
     ],
 )

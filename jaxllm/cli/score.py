@@ -1,6 +1,7 @@
 """`jaxllm score`."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -37,7 +38,7 @@ def score(
         raise ValueError(f"--stride is {stride}, so windows of {window} would skip tokens; make it smaller")
     if model.tokenizer is None:
         raise ValueError("this model has no tokenizer; put tokenizer.json in its folder")
-    if len(ids := model.tokenizer.encode(text)) < 2:
+    if len(ids := model.tokenizer.encode_long(text)) < 2:
         raise ValueError(f"{file} is too short to score; it needs at least two tokens")
     stride = min(stride, window - 1)  # Nothing in a window predicts its first token, so the last window has to.
     nats = -_total_logprob(model, ids, window, stride, keeps_first=ids[0] == model.tokenizer.bos_id) / (len(ids) - 1)
@@ -48,7 +49,7 @@ def score(
         show(f"perplexity {perplexity:.4f} over {len(ids) - 1} tokens (window {window}, stride {stride})\n")
 
 
-def _total_logprob(model: "Model", ids: list[int], window: int, stride: int, keeps_first: bool) -> float:
+def _total_logprob(model: "Model", ids: Sequence[int], window: int, stride: int, keeps_first: bool) -> float:
     """Each token after the first is scored once, in the first window that holds it."""
     starts, total = range(0, max(len(ids) - window, 0) + stride, stride), 0.0
     together = max(WINDOW // window, 1)
@@ -59,7 +60,7 @@ def _total_logprob(model: "Model", ids: list[int], window: int, stride: int, kee
                 tokens, known = ids[start : start + window], window - stride if start else 1
                 # A model that was trained with a BOS predicts badly without one.
                 contexts.append([ids[0] if keeps_first else tokens[0], *tokens[1:known]])
-                texts.append(tokens[known:])
+                texts.append(list(tokens[known:]))
             for result in jaxllm.score(model, texts, contexts):
                 total += math.fsum(result.logprobs)
                 bar.update(len(result.logprobs))

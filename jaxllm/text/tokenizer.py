@@ -1,8 +1,11 @@
 """A checkpoint's tokenizer, as `tokenizer.json` and `tokenizer_config.json` describe it."""
 
 import re
-from collections.abc import Mapping
+from array import array
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, Literal, overload
 
 import tokenizers
@@ -11,6 +14,8 @@ from jaxllm.text.markers import Markers
 from jaxllm.text.messages import Messages, Tools, checked_messages, plain
 from jaxllm.text.template import render, sandbox
 from jaxllm.text.terminal import printable
+
+BLOCK, MARGIN = 2**18, 2**12  # Characters. With text on both sides, words across a block's ends split as usual.
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level vocabularies spell a visible byte as itself, and the others as the characters from U+0100 up.
@@ -50,6 +55,19 @@ class Tokenizer:
         # Unlike `encode`, the batch call lets other threads run beside a long text.
         (encoding,) = self.backend.encode_batch_fast([_checked_text(text)], add_special_tokens=add_special_tokens)
         return encoding.ids[self._spare_bos(encoding) :]
+
+    def encode_long(self, text: str) -> Sequence[int]:
+        """`encode`, in four bytes a token. The library takes a hundred times that, so it sees one block at a time."""
+        if len(text) <= BLOCK:
+            return self.encode(text)
+        ids = array("i")
+        for start in range(0, len(text), BLOCK):
+            left = max(start - MARGIN, 0)
+            encoding = self.backend.encode(_checked_text(text[left : start + BLOCK + MARGIN]))
+            starts = list(accumulate((left + at for at, _ in encoding.offsets), max))  # An added EOS claims to be at 0.
+            first = bisect_left(starts, start) if start else self._spare_bos(encoding)
+            ids.extend(encoding.ids[first : bisect_left(starts, start + BLOCK)])
+        return ids
 
     def encode_continuation(self, context: str, text: str) -> tuple[list[int], int]:
         """The ids of `context + text`, and the index of the first token that holds any of `text`."""
