@@ -1,6 +1,7 @@
 """What the engine refuses, and that it works afterwards."""
 
 import dataclasses
+import itertools
 
 import jax
 import numpy as np
@@ -48,6 +49,17 @@ def test_a_mistake_is_named_before_anything_runs(tiny, prompt, settings, message
         with pytest.raises(ValueError, match=message):
             call(tiny, prompt, **settings)
     assert tiny.scheduler.idle and len(generate(tiny, "a", **FREE).tokens) == 12
+
+
+def test_a_text_that_cannot_fit_is_refused_before_it_is_tokenized(tiny, monkeypatch):
+    text = "a" * (2**20 + 1)
+    monkeypatch.setattr(tiny.tokenizer, "backend", None)
+    for call, prompt in itertools.product([generate, score], [text, [{"role": "user", "content": text}]]):
+        with pytest.raises(ValueError, match="1,048,577 characters"):
+            call(tiny, prompt)
+    for context in "a", [5]:
+        with pytest.raises(ValueError, match="characters"):
+            score(tiny, text, context)
 
 
 @pytest.mark.parametrize(

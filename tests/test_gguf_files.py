@@ -1,6 +1,5 @@
 """Unusual GGUF files load, and damaged ones get one clear line."""
 
-import dataclasses
 import random
 import shutil
 import struct
@@ -108,9 +107,9 @@ def test_gemma_window_patterns(tmp_path):
 
 def test_llama_3_scaling_survives_in_the_config_for_transformers():
     checkpoint = open_gguf(FIXTURES / "llama3.gguf")
-    rope = parse_config(checkpoint.hf_config).rope
-    assert dataclasses.replace(rope, long_frequencies=None, long_after=0) == checkpoint.config.rope
-    assert rope.long_frequencies == rope.frequencies
+    rope, settings = parse_config(checkpoint.hf_config).rope, checkpoint.hf_config["rope_parameters"]
+    assert rope == checkpoint.config.rope and rope.long_frequencies is None
+    assert settings["long_factor"] == settings["short_factor"] and max(settings["short_factor"]) > 1
 
 
 @pytest.mark.parametrize(
@@ -150,7 +149,8 @@ def test_a_cut_file_is_named(tmp_path, kept):
     ("header", "message"),
     [
         (struct.pack(">IQQ", 3, 0, 0), "little-endian"),
-        (struct.pack("<IQQ", 3, 2**60, 0), "count of"),
+        (struct.pack("<IQQ", 3, 2**60, 0), "count of.*65,536"),
+        (struct.pack("<IQQ", 3, 0, 2**16 + 1), "count of.*65,536"),
         (struct.pack("<IQQQ", 3, 0, 1, 2**64 - 1), "damaged"),
         (struct.pack("<IQQQIIQ", 3, 0, 1, 0, 9, 0, 2**40), "count of"),
         (
@@ -159,7 +159,7 @@ def test_a_cut_file_is_named(tmp_path, kept):
         ),
         (struct.pack("<IQQQI", 3, 0, 1, 0, 9) + struct.pack("<IQ", 9, 1) * 5000, "unsupported type"),
     ],
-    ids=["big-endian", "tensors", "string", "array", "arrays", "nesting"],
+    ids=["big-endian", "tensors", "keys", "string", "array", "arrays", "nesting"],
 )
 def test_absurd_headers(tmp_path, header, message):
     (tmp_path / "model.gguf").write_bytes(b"GGUF" + header)

@@ -16,7 +16,7 @@ from jaxllm.cli.console import as_record, complain, counted, note, progress
 from jaxllm.cli.options import Loading, with_draft_model
 from jaxllm.cli.prompts import Framing
 from jaxllm.cli.replies import Stopwatch
-from jaxllm.engine.beams import Search, search
+from jaxllm.engine.beams import search
 from jaxllm.engine.model import Model
 from jaxllm.engine.settings import Job, prepare
 
@@ -117,7 +117,8 @@ def _finished(model: Model, rows: Iterable[Row]) -> Iterator[Row]:
     for row in rows:
         if row.job is None:
             yield row
-        elif (width := row.job.num_beams) > 1:
+        elif row.job.searches:
+            width = row.job.searches[0].width
             by_width[width].append(row)
             if (len(by_width[width]) + 1) * width > model.max_batch:
                 yield from _searched(model, by_width.pop(width))
@@ -131,6 +132,5 @@ def _finished(model: Model, rows: Iterable[Row]) -> Iterator[Row]:
 
 
 def _searched(model: Model, rows: list[Row]) -> list[Row]:
-    jobs = [row.job for row in rows if row.job]
-    search(model.scheduler, [Search(job.requests, job.num_beams, job.length_penalty) for job in jobs])
+    search(model.scheduler, [one for row in rows if row.job for one in row.job.searches])
     return rows

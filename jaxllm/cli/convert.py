@@ -20,4 +20,5 @@ def convert(
     """Save a model in another format or type, or quantised."""
     model = jaxllm.load(source, backend="xla", **vars(weights))  # XLA's form of the weights is the one that is saved.
     jaxllm.save(model, folder, format)
-    note(f"Saved {model.packed.nbytes / 1e6:,.1f} MB of weights in {folder}")
+    size = sum(file.stat().st_size for file in folder.expanduser().rglob("*") if file.is_file())
+    note(f"Saved the model in {folder}, which holds {size / 1e6:,.1f} MB")

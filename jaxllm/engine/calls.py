@@ -8,9 +8,9 @@ from typing import Any
 
 from tqdm import tqdm
 
-from jaxllm.engine.beams import Search, search
+from jaxllm.engine.beams import search
 from jaxllm.engine.model import Model, checked_model
-from jaxllm.engine.prompts import fitted, split_prompts, token_ids, tokenizer_of
+from jaxllm.engine.prompts import check_characters, fitted, split_prompts, token_ids, tokenizer_of
 from jaxllm.engine.request import Request
 from jaxllm.engine.results import Piece, Score
 from jaxllm.engine.settings import prepare
@@ -20,10 +20,8 @@ from jaxllm.sampling import Sampling
 def generate(model: Model, prompt: Any, **settings: Any) -> Any:
     """Continue text, messages or token ids. Gives a `Generation`, or a flat list of them for several."""
     job = prepare(model, prompt, **settings)
-    if job.num_beams > 1:
-        copies = job.num_return_sequences
-        groups = (job.requests[first : first + copies] for first in range(0, len(job.requests), copies))
-        search(model.scheduler, [Search(group, job.num_beams, job.length_penalty) for group in groups])
+    if job.searches:
+        search(model.scheduler, job.searches)
     else:
         _complete(model, job.requests)
     results = [request.generation for request in job.requests]
@@ -33,7 +31,7 @@ def generate(model: Model, prompt: Any, **settings: Any) -> Any:
 def stream(model: Model, prompt: Any, **settings: Any) -> Generator[Piece, None, None]:
     """`generate`, a `Piece` at a time. Closing the stream frees its slot."""
     job = prepare(model, prompt, **settings)
-    if job.num_beams > 1:
+    if job.searches:
         raise ValueError("beams cannot be streamed, since the best one is known only at the end; use generate")
     return _pieces(model, job.requests)
 
@@ -65,12 +63,10 @@ def _joined(model: Model, context: Any, text: Any) -> tuple[list[int], int]:
     if context in (None, "", []) or text in ("", []):
         return token_ids(model, text), 0
     if isinstance(context, str) and isinstance(text, str):
+        check_characters(model, len(context) + len(text))
         return tokenizer_of(model).encode_continuation(context, text)
     before = token_ids(model, context)
-    after = (
-        tokenizer_of(model).encode(text, add_special_tokens=False) if isinstance(text, str) else token_ids(model, text)
-    )
-    return before + after, len(before)
+    return before + token_ids(model, text, False), len(before)
 
 
 def _complete(model: Model, requests: list[Request]) -> None:

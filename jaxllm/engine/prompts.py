@@ -6,7 +6,10 @@ from typing import Any
 
 from jaxllm.decoding.steps import check_ids
 from jaxllm.engine.model import Model
+from jaxllm.text.messages import checked_messages
 from jaxllm.text.tokenizer import Tokenizer
+
+CHARACTERS_A_TOKEN, ALWAYS_TOKENIZED = 64, 2**20  # Text has about four.
 
 
 def split_prompts(prompt: Any) -> tuple[list[Any], bool]:
@@ -27,16 +30,26 @@ def encode(model: Model, prompt: Any, tools: Any = None, template_variables: Any
     return fitted(model, token_ids(model, prompt, tools=tools, **template_variables or {}))
 
 
-def token_ids(model: Model, prompt: Any, /, **template_arguments: Any) -> list[int]:
+def token_ids(model: Model, prompt: Any, starts: bool = True, /, **template_arguments: Any) -> list[int]:
     if prompt in ("", []):
         raise ValueError("the prompt is empty; give some text, messages or token ids")
     if isinstance(prompt, str):
-        return tokenizer_of(model).encode(prompt)
+        check_characters(model, len(prompt))
+        return tokenizer_of(model).encode(prompt, add_special_tokens=starts)
     if is_chat(prompt):
+        check_characters(model, sum(len(message["content"]) for message in checked_messages(prompt)))
         return tokenizer_of(model).apply_chat_template(prompt, **template_arguments)
     if isinstance(prompt, list) and all(type(x) is int for x in prompt):
         return prompt
     raise ValueError(f"a prompt must be text, a list of messages or a list of token ids; got {reprlib.repr(prompt)}")
+
+
+def check_characters(model: Model, count: int) -> None:
+    """Tokenizing takes far more memory than the text, so what cannot fit is refused before that."""
+    if count > max(CHARACTERS_A_TOKEN * model.max_context, ALWAYS_TOKENIZED):
+        raise ValueError(
+            f"the prompt has {count:,} characters, but the context holds {model.max_context} tokens; shorten it"
+        )
 
 
 def fitted(model: Model, tokens: list[int]) -> list[int]:

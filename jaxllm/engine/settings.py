@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from jaxllm.engine.beams import Search
 from jaxllm.engine.drafts import Drafts, ModelDrafts, NgramDrafts
 from jaxllm.engine.model import Model, checked_model
 from jaxllm.engine.prompts import encode, is_chat, split_prompts
@@ -42,9 +43,7 @@ LIMITS = {
 class Job:
     requests: list[Request]  # A prompt's sequences are neighbours.
     single: bool  # Whether one result is expected, and not a list.
-    num_beams: int
-    length_penalty: float
-    num_return_sequences: int
+    searches: list[Search]  # With beams, these run the requests, and the scheduler does not.
 
 
 def prepare(model: Model, prompt: Any, scored: bool = False, /, **given: Any) -> Job:
@@ -52,7 +51,7 @@ def prepare(model: Model, prompt: Any, scored: bool = False, /, **given: Any) ->
     settings = _checked(checked_model(model), given)
     prompts, single = split_prompts(prompt)
     if not prompts:
-        return Job([], single=False, num_beams=1, length_penalty=1.0, num_return_sequences=1)
+        return Job([], False, [])
     copies, count = settings["num_return_sequences"], len(prompts) * settings["num_return_sequences"]
 
     def repeated(values: Sequence[Any]) -> list[Any]:
@@ -77,7 +76,9 @@ def prepare(model: Model, prompt: Any, scored: bool = False, /, **given: Any) ->
         request = Request(tokens, row, min(budget, model.max_context - len(tokens)), index)
         request.scored_from = 1 if scored else None
         requests.append(_equipped(request, model, settings, is_chat(source)))
-    return Job(requests, single and copies == 1, settings["num_beams"], settings["length_penalty"], copies)
+    width, penalty = settings["num_beams"], settings["length_penalty"]
+    searches = [Search(requests[at : at + copies], width, penalty) for at in range(0, count, copies) if width > 1]
+    return Job(requests, single and copies == 1, searches)
 
 
 def _checked(model: Model, given: dict[str, Any]) -> dict[str, Any]:

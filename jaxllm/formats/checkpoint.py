@@ -5,10 +5,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxllm.config import Config
 from jaxllm.text.tokenizer import Tokenizer
+
+FLOATS = {"F32": np.dtype("float32"), "F16": np.dtype("float16"), "BF16": np.dtype(jnp.bfloat16)}  # As files name them.
 
 
 @dataclass(frozen=True)

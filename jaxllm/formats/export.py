@@ -70,10 +70,7 @@ def _hf_config(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def _essence(config: Config) -> Config:
     """The part of a config that decides the logits."""
-    rope = config.rope
-    if rope and rope.long_frequencies == rope.frequencies:
-        rope = dataclasses.replace(rope, long_frequencies=None, long_after=0)
-    return dataclasses.replace(config, rope=rope, dtype="float32", eos_ids=(), token_limit=None)
+    return dataclasses.replace(config, dtype="float32", eos_ids=(), token_limit=None)
 
 
 def _stored(checkpoint: Checkpoint, place: Place) -> Iterator[np.ndarray]:

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from jaxllm.config import Config
-from jaxllm.formats.checkpoint import Checkpoint, Lazy, with_tokens
+from jaxllm.formats.checkpoint import FLOATS, Checkpoint, Lazy, with_tokens
 from jaxllm.formats.families import FAMILIES, parse_config, text_config
 from jaxllm.formats.families.places import Place, places
 from jaxllm.formats.fields import Fields, read_json
 from jaxllm.formats.generation_config import parse_defaults
-from jaxllm.formats.safetensors import FLOATS, Stored, read_header, weight_files
+from jaxllm.formats.safetensors import Stored, read_header, weight_files
 from jaxllm.formats.tokenizer_files import load_tokenizer
 
 # The modules that wrap the decoder differ between classes and versions of transformers.

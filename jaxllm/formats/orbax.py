@@ -13,11 +13,10 @@ import jax
 import numpy as np
 import tensorstore as ts
 
-from jaxllm.formats.checkpoint import Checkpoint, Lazy, watch
+from jaxllm.formats.checkpoint import FLOATS, Checkpoint, Lazy, watch
 from jaxllm.formats.config_json import config_from_json
 from jaxllm.formats.fields import Fields
 from jaxllm.formats.generation_config import check_defaults
-from jaxllm.formats.safetensors import FLOATS
 from jaxllm.formats.saved import on_first_process, replacing
 from jaxllm.formats.tokenizer_files import load_tokenizer, save_tokenizer
 from jaxllm.model.params import Spec, specs

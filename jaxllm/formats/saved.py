@@ -4,6 +4,7 @@ The new files are written in a hidden folder. Renaming that folder commits the s
 place. Whoever next opens the folder finishes any moves that are left.
 """
 
+import fcntl
 import json
 import os
 import shutil
@@ -130,8 +131,6 @@ def _check_links(folder: Path, names: list[str]) -> None:
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
     """Saves to one folder take turns. The lock dies with its process."""
-    import fcntl
-
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         with suppress(OSError):  # Some network file systems cannot lock a folder.

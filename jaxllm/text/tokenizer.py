@@ -3,7 +3,7 @@
 import re
 from array import array
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, Literal, overload
@@ -14,6 +14,7 @@ from jaxllm.text.markers import Markers
 from jaxllm.text.messages import Messages, Tools, checked_messages, plain
 from jaxllm.text.template import render, sandbox
 from jaxllm.text.terminal import printable
+from jaxllm.text.tokenizer_config import build_backend, named_templates, named_tokens
 
 BLOCK, MARGIN = 2**18, 2**12  # Characters. With text on both sides, words across a block's ends split as usual.
 
@@ -33,9 +34,9 @@ class Tokenizer:
         self.definition = definition
         self.settings = settings
         try:
-            self._named = _named_tokens(settings)
-            self._templates = _templates(settings.get("chat_template"))
-            self.backend = _backend(definition, settings, self._named)
+            self._named = named_tokens(settings)
+            self._templates = named_templates(settings.get("chat_template"))
+            self.backend = build_backend(definition, settings, self._named)
         except Exception as error:  # The library raises a bare Exception.
             cause = f"tokenizer.json or its settings are cut or malformed ({str(error)!r:.200})"
             raise ValueError(f"{cause}. Get a fresh copy.") from error
@@ -57,7 +58,7 @@ class Tokenizer:
         return encoding.ids[self._spare_bos(encoding) :]
 
     def encode_long(self, text: str) -> Sequence[int]:
-        """`encode`, in four bytes a token. The library takes a hundred times that, so it sees one block at a time."""
+        """`encode`, in four bytes a token. The library takes hundreds, so it sees one block at a time."""
         if len(text) <= BLOCK:
             return self.encode(text)
         ids = array("i")
@@ -148,55 +149,6 @@ class Tokenizer:
     @cached_property
     def _markers(self) -> Markers:
         return Markers(self.backend)
-
-
-def _backend(definition: str, settings: Mapping[str, Any], named: dict[str, str]) -> tokenizers.Tokenizer:
-    backend = tokenizers.Tokenizer.from_str(definition)
-    backend.no_truncation()
-    backend.no_padding()
-
-    # The settings may declare tokens that the definition lacks, or holds only as ordinary vocabulary.
-    known = {token.content for token in backend.get_added_tokens_decoder().values()}
-    declared = sorted((settings.get("added_tokens_decoder") or {}).items(), key=lambda item: int(item[0]))
-    flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
-    for _, token in declared:
-        if token["content"] not in known:
-            options = {flag: token[flag] for flag in flags if flag in token}
-            backend.add_tokens([tokenizers.AddedToken(token["content"], **options)])
-            known.add(token["content"])
-    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
-    listed = map(_content, extra.values() if isinstance(extra, dict) else extra)
-    if new := [content for content in (*named.values(), *listed) if content not in known]:
-        backend.add_special_tokens(new)
-
-    if settings.get("add_bos_token") is not None or settings.get("add_eos_token") is not None:
-        ends = [name for name in ("bos_token", "eos_token") if settings.get(f"add_{name}") and name in named]
-        backend.post_processor = tokenizers.processors.TemplateProcessing(
-            single=[part for part in ("bos_token", "$A", "eos_token") if part == "$A" or part in ends],
-            special_tokens=[
-                {"id": name, "ids": [backend.token_to_id(named[name])], "tokens": [named[name]]} for name in ends
-            ],
-        )
-    return backend
-
-
-def _content(token: str | Mapping[str, Any]) -> str:
-    return token if isinstance(token, str) else token["content"]
-
-
-def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
-    """`bos_token`, `eos_token` and their like, which templates can use."""
-    return {
-        name: _content(token)
-        for name, token in settings.items()
-        if name.endswith("_token") and token and isinstance(token, str | dict)
-    }
-
-
-def _templates(setting: Any) -> dict[str, str]:
-    if isinstance(setting, list):
-        return {entry["name"]: entry["template"] for entry in setting}
-    return {"default": setting} if setting and isinstance(setting, str) else dict(setting or {})
 
 
 def _checked_text(text: str) -> str:

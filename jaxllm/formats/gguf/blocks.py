@@ -8,17 +8,16 @@ from typing import Any
 
 import gguf
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, UInt8
 
+from jaxllm.formats.checkpoint import FLOATS
 from jaxllm.formats.gguf.header import Tensor
 from jaxllm.weights.quantized import Quantized
 
 Bytes = UInt8[np.ndarray, "blocks ..."]
 Parts = dict[str, Any]  # The fields of a `Quantized` that has one block in each row.
 
-FLOATS = {"F32": jnp.float32, "F16": jnp.float16, "BF16": jnp.bfloat16}
 BATCH = 2**20  # Weights converted at a time, so that temporaries stay small.
 
 

@@ -3,9 +3,10 @@
 import math
 from typing import Any
 
+from jaxllm.formats.checkpoint import FLOATS
 from jaxllm.formats.fields import MAX_HEAD_DIM, Fields
 from jaxllm.formats.generation_config import parse_defaults
-from jaxllm.formats.gguf.blocks import FLOATS, read_floats
+from jaxllm.formats.gguf.blocks import read_floats
 from jaxllm.formats.gguf.header import Header
 from jaxllm.formats.gguf.vocabulary import end_ids
 

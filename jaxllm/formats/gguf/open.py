@@ -7,12 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from jaxllm.config import FloatType
-from jaxllm.formats.checkpoint import Checkpoint, with_tokens
+from jaxllm.formats.checkpoint import FLOATS, Checkpoint, with_tokens
 from jaxllm.formats.families import parse_config
-from jaxllm.formats.gguf.blocks import CONVERTERS, FLOATS, decodable
+from jaxllm.formats.gguf.blocks import CONVERTERS, decodable
 from jaxllm.formats.gguf.header import Header, Tensor, read_header
 from jaxllm.formats.gguf.metadata import read_defaults, read_hf_config
 from jaxllm.formats.gguf.tensors import locate, read_tensor
@@ -29,8 +27,6 @@ def open_gguf(path: Path) -> Checkpoint:
 def _open(header: Header) -> Checkpoint:
     hf_config = read_hf_config(header)
     config = parse_config(hf_config)
-    if config.rope and config.rope.long_frequencies == config.rope.frequencies:
-        config = replace(config, rope=replace(config.rope, long_frequencies=None, long_after=0))
     tensors, tokenizer = locate(config, header.tensors), read_tokenizer(header)
     if tokenizer and tokenizer.size > config.vocab:
         raise ValueError(f"it has {tokenizer.size} tokens but embeds only {config.vocab}; convert the model again")
@@ -60,5 +56,5 @@ def _check_types(tensors: Collection[Tensor]) -> None:
 def _float_type(tensors: Collection[Tensor]) -> FloatType:
     if any(tensor.kind.name not in FLOATS for tensor in tensors):
         return "float16"  # The type of the blocks' scales.
-    matrices: Any = Counter(np.dtype(FLOATS[tensor.kind.name]).name for tensor in tensors if len(tensor.shape) > 1)
+    matrices: Any = Counter(FLOATS[tensor.kind.name].name for tensor in tensors if len(tensor.shape) > 1)
     return matrices.most_common(1)[0][0]

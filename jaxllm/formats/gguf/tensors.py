@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from jaxllm.config import Config
-from jaxllm.formats.gguf.blocks import CONVERTERS, FLOATS, read_floats, read_quantized
+from jaxllm.formats.checkpoint import FLOATS
+from jaxllm.formats.gguf.blocks import CONVERTERS, read_floats, read_quantized
 from jaxllm.formats.gguf.header import Tensor
 from jaxllm.formats.gguf.metadata import ROPE_TENSORS
 from jaxllm.model.params import Spec, specs
