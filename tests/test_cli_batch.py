@@ -1,17 +1,18 @@
 """Batch files, in process."""
 
 import fcntl
+import io
 import json
+import random
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, example, given, settings
-from hypothesis import strategies as st
+from test_formats_fuzz import ODD, mutated
 
 import jaxllm
 from jaxllm import cli
 from jaxllm.cli import batch, batch_input
-from jaxllm.cli.batch_output import Run
+from jaxllm.cli.batch_output import BatchOutput, Run
 from jaxllm.cli.prompts import Framing
 from jaxllm.engine.settings import NAMES
 
@@ -109,25 +110,32 @@ def test_bad_rows_get_errors_and_the_others_go_on(run, output, monkeypatch):
     assert failed[5]["id"] == "\ud800\x9b" and "\x9b" not in output.read_text("utf-8")
 
 
-JSON = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4),
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["role", "content", "5"]), inner),
-    max_leaves=4,
-)
-
-
-@pytest.mark.slow
 def test_any_row_gives_a_job_or_an_error(model):
-    @settings(max_examples=300, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
-    @given(st.dictionaries(st.sampled_from([*NAMES, "id", "prompt", "messages"]), JSON, max_size=2))
-    @example({"id": float("nan")})
-    def check(fields):
-        line = batch_input.Line(1, 1, json.dumps({"prompt": "Hi"} | fields))
-        row = batch._prepared(line, model, Framing(), {}, Run("", "", 0))
+    rng, outcomes = random.Random(0), set()
+    rich = {"id": 1, "messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}], "stop": ["a"]}
+    rich |= {"logit_bias": {"5": 1}, "eos_token_id": [2], "chat_template_kwargs": {"a": 1}, "seed": [1]}
+    rows = [{"prompt": "Hi", name: value} for name in (*NAMES, "id", "prompt", "messages") for value in ODD]
+    for fields in rows + [mutated(rich, rng) for _ in range(300)]:
+        row = batch._prepared(batch_input.Line(1, 1, json.dumps(fields)), model, Framing(), {}, Run("", "", 0))
         assert (row.job is None) != (row.error is None)
         json.dumps(row.id, allow_nan=False)
+        outcomes.add(row.job is None)
+    assert outcomes == {True, False}
 
-    check()
+
+def test_any_earlier_output_is_taken_up_or_refused_whole(output):
+    rng, outcomes = random.Random(0), set()
+    stored = results(ROOT / "checkpoints" / "batch-v1.jsonl")
+    for _ in range(300):
+        file = io.BytesIO(content := lines(mutated(stored, rng)))
+        earlier = BatchOutput(file, stored[0]["run"]["input"], stored[0]["run"]["options"], None, last_line=4)
+        try:
+            earlier.take_up(output)
+        except ValueError as error:
+            assert str(output) in str(error)
+        assert file.getvalue() == content
+        outcomes.add(earlier.rows == len(stored))
+    assert outcomes == {True, False}
 
 
 def test_a_file_as_people_save_it_reads_like_a_clean_one(run, output):

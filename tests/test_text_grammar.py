@@ -111,7 +111,7 @@ def nested(depth):
         {"$ref": "#"},
         {"oneOf": [{"type": "integer"}, {"type": "number"}]},
         {"const": {1, 2}},
-        nested(300),
+        nested(127),
     ],
 )
 def test_bad_schemas_fail_at_once(schema):

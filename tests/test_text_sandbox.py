@@ -2,7 +2,11 @@
 
 import json
 import pickle
+import subprocess
+import sys
+from pathlib import Path
 
+import psutil
 import pytest
 from test_text_tokenizer import BYTES, user, with_settings
 
@@ -96,3 +100,18 @@ def test_an_interrupted_call_leaves_no_answer_for_the_next(monkeypatch):
         patch.setattr(pickle, "dump", interrupted)
         render("first")
     assert render("second") == "second"
+
+
+def test_a_fork_gets_its_own_process_and_none_outlives_the_program():
+    script = """
+import os
+from jaxllm.text.template import sandbox
+sandbox.start()
+if os.fork():
+    os.wait()
+print(sandbox.run("{{ 1 + 1 }}", {})[1], sandbox._process.pid)
+"""
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[1], text=True)
+    answers, processes = zip(*map(str.split, output.splitlines()), strict=True)
+    assert answers == ("2", "2") and len(set(processes)) == 2
+    assert not any(psutil.pid_exists(int(process)) for process in processes)

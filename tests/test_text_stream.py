@@ -2,7 +2,7 @@ import unicodedata
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxllm.formats.tokenizer_files import load_tokenizer
@@ -13,7 +13,6 @@ from jaxllm.text.terminal import printable
 FOLDER = Path(__file__).parent / "fixtures" / "text"
 BYTES, PIECES = (load_tokenizer(FOLDER / name) for name in ("byte_level", "sentencepiece"))
 both = pytest.mark.parametrize("tokenizer", [BYTES, PIECES])
-seeded = settings(derandomize=True, deadline=None, database=None)
 
 
 def pieces(stream, tokens):
@@ -46,14 +45,12 @@ def test_spaces_are_kept_after_text_and_dropped_at_the_start_of_a_reply():
 
 
 @both
-@seeded
 @given(text=st.text(st.characters(codec="utf-8") | st.sampled_from(" \nared\ufffd")))
 def test_streamed_text_equals_decoded_text(tokenizer, text):
     tokens = tokenizer.encode(text)
     assert "".join(pieces(TextStream(tokenizer, []), tokens)) == tokenizer.decode(tokens)
 
 
-@seeded
 @given(tokens=st.lists(st.integers(0, BYTES.size + 3)))
 def test_broken_bytes_and_spare_ids_stream_as_they_decode(tokens):
     assert "".join(pieces(TextStream(BYTES, []), tokens)) == BYTES.decode(tokens)
@@ -71,7 +68,6 @@ def test_held_text_arrives_at_the_end():
     assert ("".join(shown), held, stream.stopped) == ("one ", "cat", False)
 
 
-@seeded
 @given(text=st.text("cat ", max_size=30), stop=st.lists(st.text("cat ", min_size=1, max_size=5), max_size=5))
 def test_text_ends_before_the_first_stop_to_be_completed(text, stop):
     found = [(text.find(string) + len(string), text.find(string)) for string in stop if string in text]

@@ -56,6 +56,7 @@ def test_calls(reply, text, calls):
         HERMES.replace("Zürich", r"\ud800"),
         *(HERMES.replace('"Zürich"', value) for value in ("NaN", "1e999", "'a'")),
         pytest.param(HERMES.replace('"Zürich"', "9" * 5000), id="long number"),
+        pytest.param(HERMES.replace('"Zürich"', "[" * 31 + "]" * 31), id="33 levels"),
         pytest.param(HERMES.replace('"Zürich"', "[" * 20_000 + "]" * 20_000), id="deep"),
     ],
 )
@@ -69,7 +70,7 @@ def test_text_and_calls_arrive_without_delay():
     assert stream.push(HERMES.removeprefix("<tool")) == ("", [CALL])
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=200)
+@settings(max_examples=200)
 @given(
     parts=st.lists(st.sampled_from([HERMES, LLAMA, HERMES[:40], LLAMA[20:], *MARKERS, *'{}[]"\\<; \na'])),
     cuts=st.lists(st.integers(0, 200)),
