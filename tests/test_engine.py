@@ -105,6 +105,10 @@ def test_logprobs_come_before_any_setting(model):
     np.testing.assert_allclose(result.logprobs, table[range(12), result.tokens], atol=1e-4)
     for best, row in zip(result.top_logprobs, table, strict=True):
         np.testing.assert_allclose(best, [(token, row[token]) for token in np.argsort(-row)[:4]], atol=1e-4)
+    greedy = generate(model, ids(5), **FREE, top_logprobs=4)
+    assert [
+        dict(best)[token] for best, token in zip(greedy.top_logprobs, greedy.tokens, strict=True)
+    ] == greedy.logprobs
 
 
 def test_no_prompts_give_no_results(tiny):

@@ -63,6 +63,8 @@ class Request:
         if math.isnan(logprob):
             raise ValueError(NAN_LOGITS)
         ended = token in self.eos_ids
+        if self.top_logprobs:  # The two are rounded apart, and clients compare them to tell a greedy token.
+            best = [(other, logprob if other == token else value) for other, value in best]
         if self.grammar and not ended:
             self.grammar.advance(token)
         piece = self._piece(self.text and ("" if ended else self.text.push(token)), [token], [logprob], [best])
