@@ -1,6 +1,8 @@
-"""Imports run one way."""
+"""Imports run one way, and match what is declared."""
 
 import re
+import sys
+import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -37,3 +39,18 @@ def test_each_part_imports_only_those_below_it():
 
 def test_the_pallas_kernels_never_import_jaxllm():
     assert not any(map(imports, (ROOT / "kernels_pallas").rglob("*.py")))
+
+
+def test_the_declared_libraries_are_the_imported_ones():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    requirements = [
+        *project["dependencies"],
+        *(x for extra in project["optional-dependencies"].values() for x in extra),
+    ]
+    declared = {re.match(r"[\w-]+", x)[0].removesuffix("-checkpoint").replace("-", "_") for x in requirements}
+    own = {"jaxllm", "kernels_pallas"}
+    source = "\n".join(file.read_text() for package in own for file in (ROOT / package).rglob("*.py"))
+    imported = set(
+        re.findall(r"^ *(?:from (?=\S+ import )|import (?=\S+(?: as \w+)?(?:  #.*)?$))(\w+)", source, re.MULTILINE)
+    )
+    assert imported - own - sys.stdlib_module_names - {"ml_dtypes"} == declared - {"ml_dtypes"}  # That one is JAX's.
