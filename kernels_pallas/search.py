@@ -102,7 +102,8 @@ def draw(tokens: Tokens, rows: Rows, best: Scores, cut: Scores, total: Scores, a
         refused = doubtful & (mass >= rows.top_p * total)
         return drawn, jnp.where(refused, drawn.x, rejected), jnp.where(refused, 1.0, 0.0)
 
-    start = Draw(best, best, best), jnp.full_like(best, -jnp.inf), jnp.ones_like(best)
+    # jax 0.11.2 cannot lower `full_like` of a scalar for a GPU.
+    start = Draw(best, best, best), jnp.full(best.shape, -jnp.inf, best.dtype), jnp.ones(best.shape, best.dtype)
     return lax.while_loop(lambda carry: any_row(carry[2] > 0), propose, start)[0]
 
 
