@@ -221,7 +221,7 @@ def test_serve_hands_over_the_model_and_the_key(run, monkeypatch):
 def test_a_missing_extra_is_reported_before_the_model_loads(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "fastapi", None)
     status, _, err = run("serve", "--model", "./absent")
-    assert status == 2 and 'pip install ".[serve]"' in err
+    assert status == 2 and "pip install fastapi" in err
 
 
 def test_the_stopwatch_leaves_compiling_out(monkeypatch):

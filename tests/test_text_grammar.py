@@ -122,5 +122,5 @@ def test_bad_schemas_fail_at_once(schema):
 
 def test_a_missing_extra_gives_the_install_line(monkeypatch):
     monkeypatch.setitem(sys.modules, "llguidance", None)
-    with pytest.raises(ValueError, match=r'pip install "\.\[json\]"'):
+    with pytest.raises(ValueError, match="pip install llguidance"):
         Grammar(BYTES, {}, VOCAB, [1])

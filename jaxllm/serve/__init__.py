@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 def require_extra() -> None:
     if missing := [name for name in ("fastapi", "uvicorn") if find_spec(name) is None]:
-        raise ValueError(f'serving needs {" and ".join(missing)}; in the checkout, run pip install ".[serve]"')
+        raise ValueError(f"serving needs the serve extra; install it with: pip install {' '.join(missing)}")
 
 
 def serve(model: "Model", host: str = "127.0.0.1", port: int = 8000, api_key: str | None = None) -> None:

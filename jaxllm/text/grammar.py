@@ -103,5 +103,5 @@ def _llguidance() -> ModuleType:
     try:
         import llguidance
     except ImportError as error:
-        raise ValueError('JSON output needs the json extra; install it with: pip install ".[json]"') from error
+        raise ValueError("JSON output needs the json extra; install it with: pip install llguidance") from error
     return llguidance
