@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from urllib.parse import urlsplit
 
+import jax
 import jsonschema
 import openai
 import pytest
@@ -192,7 +193,7 @@ def test_logprobs(client, model):
 
 @pytest.mark.parametrize("max_tokens", [0, 3])
 def test_echo_with_logprobs_scores_the_prompt(client, model, max_tokens):
-    prompts, fields = ["A red fox<|end|> ran", "é"], {"echo": True, "logprobs": 0, "max_tokens": max_tokens}
+    prompts, fields = ["A red fox<|end|> ran", "é"], {"echo": True, "logprobs": 1, "max_tokens": max_tokens}
     # The client's types leave out the nulls that the first token has.
     whole = json.loads(send(client, {"prompt": prompts} | fields, path="/v1/completions")[1])["choices"]
     for prompt, choice in zip(prompts, whole, strict=True):
@@ -201,9 +202,16 @@ def test_echo_with_logprobs_scores_the_prompt(client, model, max_tokens):
         expected = [None, *jaxllm.token_logprobs(model.params, [tokens])[0].tolist()]
         assert (choice["text"], choice["finish_reason"]) == (prompt + result.text, "length")
         assert columns["token_logprobs"] == pytest.approx(expected, abs=1e-4)
-        assert columns["top_logprobs"][0] is None
-        parts = choices(complete(client, result.prompt_tokens, stream=True, **fields))
+        table = jax.nn.log_softmax(jaxllm.forward(model.params, [tokens]))[0, :-1]
+        best = [top and max(top.values()) for top in columns["top_logprobs"]]
+        assert best == pytest.approx([None, *table.max(axis=-1).tolist()], abs=1e-4)
+        exact = [a == b for a, b in zip(best[1:], columns["token_logprobs"][1:], strict=True)]  # The harness's test.
+        assert exact == (table.argmax(axis=-1) == jax.numpy.array(tokens[1:])).tolist()
+        parts = choices(complete(client, tokens, stream=True, **fields | {"max_tokens": 0}))
         assert [x for part in parts for x in part.logprobs.token_logprobs] == pytest.approx(expected, abs=1e-4)
+        (part,) = parts
+        pairs = zip(part.logprobs.token_logprobs[1:], part.logprobs.top_logprobs[1:], strict=True)
+        assert [value == max(top.values()) for value, top in pairs] == exact
     count, columns = len(model.tokenizer.encode(prompts[0])), whole[0]["logprobs"]
     ends = [*columns["text_offset"][1:count], None]
     assert [prompts[0][start:end] for start, end in pairwise(ends)] == columns["tokens"][1:count]

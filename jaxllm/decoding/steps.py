@@ -80,17 +80,16 @@ def extend(
     return states[-1], span, written
 
 
-def score_targets(
-    params: Params, x: Hidden, targets: Tokens, live: Bool[Array, "batch time"]
-) -> tuple[Float[Array, "batch time"], Bool[Array, "batch time"]]:
-    """Each target's log-probability, and whether it is the likeliest token."""
+def score_targets(params: Params, x: Hidden, targets: Tokens, live: Bool[Array, "batch time"]) -> tuple[Array, ...]:
+    """Each target's log-probability and whether it is the likeliest token, then that token and its log-probability."""
 
     @jax.checkpoint  # The backward pass recomputes a block's logits too.
-    def block(inputs: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+    def block(inputs: tuple[Array, Array, Array]) -> tuple[Array, ...]:
         x, targets, live = inputs
         logits = logits_of(params, x, live)
         chosen = jnp.take_along_axis(logits, targets[..., None], axis=-1)[..., 0]
-        return jnp.where(live, chosen - jax.nn.logsumexp(logits, axis=-1), 0), live & (chosen == logits.max(axis=-1))
+        best, total = logits.max(axis=-1), jax.nn.logsumexp(logits, axis=-1)
+        return jnp.where(live, chosen - total, 0), live & (chosen == best), logits.argmax(axis=-1), best - total
 
     # A block has a few positions of every row, so that all devices of a data axis share in it.
     batch, time = live.shape

@@ -36,7 +36,7 @@ class Request:
 
     tokens: list[int] = field(default_factory=list)  # The prompt, then what has been generated.
     pieces: list[Piece] = field(default_factory=list)
-    scores: list[tuple[float, bool]] = field(default_factory=list)
+    scores: list[tuple[float, bool, int, float]] = field(default_factory=list)  # As `score_targets` gives them.
     cached_tokens: int = 0
     finished: bool = False
     error: Exception | None = None

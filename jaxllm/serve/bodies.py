@@ -145,8 +145,8 @@ class CompletionBody(Body):
         return bool(self.echo) and self.logprobs is not None
 
     def _settings(self, model: Model) -> dict[str, Any]:
-        if self.scores_prompt and self.logprobs:
-            raise ApiError(400, "with echo, logprobs can only be 0: a prompt's tokens have no alternatives", "logprobs")
+        if self.scores_prompt and self.logprobs not in (0, 1):
+            raise ApiError(400, "with echo, logprobs can only be 0 or 1; ask for fewer", "logprobs")
         if self.scores_prompt and model.config.prefix_lm:
             raise ApiError(400, "the tokens of this model's prompt see each other, and so have no logprobs", "echo")
         return super()._settings(model) | {

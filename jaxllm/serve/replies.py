@@ -118,7 +118,8 @@ class CompletionReply(Reply):
         text, at, offset = self._prompts[request].encode(), 0, 0
         for token, score in zip(request.prompt, [None, *request.scores], strict=False):
             piece = self._tokenizer.piece(token)
-            yield self._row(token, score[0], [], offset) if score else (_spelled(piece), None, None, 0)
+            best = [score[2:]] if score and request.top_logprobs else []
+            yield self._row(token, score[0], best, offset) if score else (_spelled(piece), None, None, 0)
             # The text may lack a BOS, and the space that SentencePiece puts before a word.
             shown = next(part for part in (piece, piece.removeprefix(b" "), b"") if text.startswith(part, at))
             at, offset = at + len(shown), offset + _characters(shown)
