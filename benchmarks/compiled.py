@@ -7,6 +7,7 @@ It needs `jax[cuda13]` 0.12.2 or later and no GPU. Every figure is computed from
 
 import argparse
 import dataclasses
+import functools
 import importlib.util
 import math
 import mmap
@@ -23,6 +24,7 @@ import jaxllm
 from jaxllm.backend import Backend, Choice
 from jaxllm.engine import programs
 from jaxllm.engine.placing import quantized_shapes
+from jaxllm.model.packing import map_linears, pack_linear
 from jaxllm.model.params import build
 from jaxllm.sharding import CACHE_AXES, sharding, tensor_sharding
 from jaxllm.weights.quantize import bits_for
@@ -73,7 +75,8 @@ def abstract_params(config, backend, mode=None):
     params = build(config, tensor)
     if backend.mesh.size > 1:
         return params.replace(backend=backend)
-    return placed(jax.eval_shape(jaxllm.pack, params), backend.mesh, config).replace(backend=backend)
+    pack = functools.partial(map_linears, lambda weights: pack_linear(weights, backend, None))
+    return placed(jax.eval_shape(pack, params), backend.mesh, config).replace(backend=backend)
 
 
 def placed(tree, mesh, config, axes=()):
@@ -165,8 +168,9 @@ def largest_new_array(compiled):
     return max(one.nbytes for one in launches(compiled) if not re.search("scatter|update.slice", one.line.split()[0]))
 
 
-def h100_step(config, cards=1, mode=None, batch=1, capacity=2048, kv_cache=None, sampler="pallas"):
-    backend = Backend(sample=Choice(sampler), mesh=h100s(cards), kv_cache=kv_cache)
+def h100_step(config, cards=1, mode=None, batch=1, capacity=2048, kv_cache=None):
+    kernels = Choice("pallas" if cards == 1 else "xla")
+    backend = Backend(kernels, kernels, Choice("pallas"), h100s(cards), kv_cache)
     with mock.patch("jax.default_backend", lambda: "gpu"):  # Packing and the sampler ask where they run.
         return decode_step(abstract_params(config, backend, mode), batch, capacity).lower().compile()
 

@@ -18,10 +18,10 @@ from benchmarks.gguf_files import gguf_file
 from benchmarks.report import describe, summarize
 from benchmarks.tuning import Contestant
 from benchmarks.workers import EngineFailed, Task
+from jaxllm.backend import Backend, Choice
 from jaxllm.engine.ceilings import gauge
 from jaxllm.formats.gguf import open_gguf
 from jaxllm.formats.gguf.header import read_header
-from jaxllm.ops.choice import choose_backend
 
 PACKAGES = ("jax", "numba", "llama-cpp-python", "openvino-genai", "torch", "transformers")
 
@@ -107,7 +107,7 @@ def main():
     steps = options.steps or max(64, options.context // 16)  # Enough to stand out from the prefill's noise.
     tasks = [Task(f"decode, batch {rows}", rows, options.context, steps) for rows in options.batches]
     tasks += [Task(f"prefill, {options.prefill} tokens", 1, options.prefill, 0)] if options.prefill else []
-    (folder, cache), measure = models.locate(options.model), gauge(choose_backend("numba", 1))
+    (folder, cache), measure = models.locate(options.model), gauge(Backend(linear=Choice("numba")))
     record = {"model": options.model, "cores": CORES, "context": options.context, "steps": steps}
     record |= {"versions": {package: version(package) for package in PACKAGES}, "formats": {}}
     for kind in options.formats:

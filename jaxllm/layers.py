@@ -1,10 +1,12 @@
 """The layers of a transformer, as plain JAX functions. All of them add up and return float32."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxllm.config import Activation, Rope
@@ -15,7 +17,7 @@ Affine = tuple[Float[Array, "batch kv_heads past"], Float[Array, "batch kv_heads
 Hidden = Float[Array, "batch time width"]
 ACTIVATIONS = {
     "silu": jax.nn.silu,
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)),  # jax.nn.gelu takes erfc, which GPU kernels lack.
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
 }
 
@@ -46,9 +48,13 @@ def matmul(
         factors = x.astype(weight.dtype)[..., None, :], jnp.expand_dims(weight, range(x.ndim - 1))
         return jnp.multiply(*(factor.astype(jnp.float32) for factor in factors)).sum(-1)
 
-    if weight.dtype != jnp.float16:
+    return within_range(product, x, weight.dtype)
+
+
+def within_range(product: Callable[[Array], Array], x: Float[Array, "*rows inputs"], dtype: DTypeLike) -> Array:
+    """Activations can pass float16's range, so large rows are scaled down for a product in that type."""
+    if jnp.dtype(dtype) != jnp.float16:
         return product(x)
-    # Activations can pass float16's range, so large rows are scaled down for the product.
     shrink = jax.lax.stop_gradient(jnp.maximum(jnp.abs(x).max(-1, keepdims=True).astype(jnp.float32) / 2**15, 1))
     return product(x.astype(jnp.float32) / shrink) * shrink
 

@@ -41,7 +41,7 @@ def read(cache):
 @pytest.mark.parametrize(("layout", "backend"), [("tokens", "xla"), ("tiles", "xla"), ("tiles", "auto")])
 def test_random_writes_trims_reorders_and_growth(dtype, layout, backend):
     tolerance = {"float32": 1e-6, "float16": 2e-3, "bfloat16": 2e-2, "int8": 3e-2}[dtype]
-    chosen, rng = choose_backend(backend, 8), np.random.default_rng(0)
+    chosen, rng = choose_backend(backend, PARAMS.config), np.random.default_rng(0)
 
     def per_row(most):
         return st.lists(st.integers(0, most), min_size=ROWS, max_size=ROWS)
@@ -99,7 +99,7 @@ def test_random_writes_trims_reorders_and_growth(dtype, layout, backend):
 @pytest.fixture(scope="module", params=["xla", "auto"])
 def windowed(request):
     config = Config(40, 16, 24, 1, 4, 2, 6, 64, rope=jaxllm.Rope.plain(6), windows=(4,))
-    return pack(random_params(config).replace(backend=choose_backend(request.param, 40)))
+    return pack(random_params(config).replace(backend=choose_backend(request.param, config)))
 
 
 def test_position_8_sees_5_to_8_whole_or_step_by_step(windowed):
@@ -134,7 +134,7 @@ def test_a_row_that_does_not_fit_is_flagged_and_stays_as_it_was(windowed):
 @pytest.mark.parametrize("backend", ["xla", "auto"])
 def test_zero_keys_in_int8_are_exact_zeros(backend):
     cache, zeros = KVCache.create(PARAMS, ROWS, 30, "int8", "tiles"), np.zeros((ROWS, TIME, HEADS, DIM), np.float32)
-    mixed, cache = write(cache, zeros, np.full(ROWS, TIME, np.int32), choose_backend(backend, 8))
+    mixed, cache = write(cache, zeros, np.full(ROWS, TIME, np.int32), choose_backend(backend, PARAMS.config))
     assert not np.any(mixed) and not np.any(read(cache))
 
 

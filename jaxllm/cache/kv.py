@@ -1,5 +1,6 @@
 """The KV cache: a store of keys and one of values per layer, and a length per row."""
 
+import math
 from typing import Any, Literal, Protocol
 
 import jax
@@ -21,6 +22,7 @@ from jaxllm.weights.tiled import LANES, tile_count
 # "tokens" stores a token's key in one run. "tiles" transposes keys and pads values for the CPU kernel's vectors.
 Layout = Literal["tokens", "tiles"]
 LayerCache = tuple[Store, Store]
+GPU_TILE = 64  # The GPU kernel reads whole tiles of tokens.
 
 
 class Described(Protocol):
@@ -52,7 +54,7 @@ class KVCache(struct.PyTreeNode):
         if config.positions == "learned":  # A row that runs out of positions is then flagged like any full one.
             capacity = min(capacity, config.context)
         tiles, dim = tile_count(capacity), config.head_dim
-        keys = values = (capacity, dim)
+        keys = values = (_whole(capacity, GPU_TILE if backend.attend.name == "pallas" else 1), dim)
         if layout == "tiles" or (layout is None and backend.attend.name == "numba"):
             keys, values = (tiles, dim, LANES), (tiles * LANES, tile_count(dim) * LANES)
 
@@ -118,7 +120,7 @@ class KVCache(struct.PyTreeNode):
         capacity, rows = max(capacity, self.capacity), max(batch or 0, self.batch)
         if (capacity, rows) == (self.capacity, self.batch):
             return self
-        stored = tile_count(capacity) * LANES if self.layout == "tiles" else capacity
+        stored = _whole(capacity, math.gcd(self.layers[0][0].capacity, LANES if self.layout == "tiles" else GPU_TILE))
 
         def grown(array: Array) -> Array:
             larger = _padded(array, (rows, array.shape[1], stored // LANES if array.ndim == 5 else stored))
@@ -141,6 +143,10 @@ class KVCache(struct.PyTreeNode):
             f"KVCache({len(self.layers)} layers, {self.layers[0][0].dtype}, layout={self.layout!r}, "
             f"capacity={self.capacity}, lengths={lengths}, {self.nbytes:,} bytes)"
         )
+
+
+def _whole(tokens: int, tile: int) -> int:
+    return tokens + -tokens % tile
 
 
 def _padded(array: Array, leading: tuple[int, ...]) -> Array:

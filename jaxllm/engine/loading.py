@@ -51,7 +51,7 @@ def load(
     checkpoint = source if isinstance(source, Checkpoint) else open_checkpoint(source, revision, max_context)
     config = dataclasses.replace(checkpoint.config, dtype=dtype or checkpoint.config.dtype)
     _check_memory(checkpoint, config, mode, devices)
-    chosen = dataclasses.replace(choose_backend(backend, config.vocab, devices), kv_cache=kv_cache)
+    chosen = dataclasses.replace(choose_backend(backend, config, devices), kv_cache=kv_cache)
     return Model(
         packed=place(config, chosen, checkpoint.read, mode),
         tokenizer=checkpoint.tokenizer,

@@ -70,7 +70,8 @@ class Slots:
     def feed(self, slots: Sequence[int]) -> None:
         """Prefill one chunk, shared among the first of these slots."""
         whole = self.params.config.prefix_lm  # Such a prompt cannot be cut, and all its tokens see the last one.
-        time = bucket(self.unfed(slots[0]) + whole, MIN_CHUNK, factor=4)
+        longest = self.unfed(slots[0]) + whole
+        time = bucket(longest, MIN_CHUNK, factor=4 if longest <= 512 else 2)  # Past that, padding costs its full price.
         time = time if whole else min(time, self.chunk)
         # The CPU kernels skip padding, so there one program serves every number of rows above one.
         batch = bucket(len(slots), factor=self.chunk if self.params.backend.linear.name == "numba" else 4)

@@ -11,14 +11,19 @@ from jax.core import Tracer
 from jaxllm.backend import Backend
 from jaxllm.model.params import Params
 from jaxllm.ops.cpu.pages import HugePages
+from jaxllm.weights.banded import Banded
 from jaxllm.weights.nodes import Linear
+from jaxllm.weights.quantized import Quantized
 from jaxllm.weights.tiled import LANES, Tiled
 
 
 def pack(params: Params) -> Params:
     """Derive the layout that the back end is fastest with. The pure functions take either form."""
-    if params.backend.linear.name == "numba" and any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(params)):
-        raise ValueError("packing runs on the host; call pack outside jit, or leave the parameters plain")
+    if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(params)):
+        if params.backend.linear.name == "numba":
+            raise ValueError("packing runs on the host; call pack outside jit, or leave the parameters plain")
+        if params.backend.linear.name == "pallas":  # Its kernels read weights without waiting for what computes them.
+            return params
     pages = HugePages()
     return map_linears(lambda weights: pack_linear(weights, params.backend, pages), params)
 
@@ -37,24 +42,27 @@ def is_linear(node: Any) -> bool:
 
 def joins_matrices(backend: Backend) -> bool:
     """Joining saves calls, but it would mix up a mesh's shards, and XLA on a CPU gains nothing from it."""
-    return backend.linear.name == "numba" or (backend.mesh is None and jax.default_backend() != "cpu")
+    return backend.linear.name != "xla" or (backend.mesh is None and jax.default_backend() != "cpu")
 
 
 def pack_linear(weights: Linear, backend: Backend, pages: HugePages) -> Linear:
     if weights.joined or not joins_matrices(backend):
         return weights
+    for_gpu = backend.linear.name == "pallas" and weights.dtype != "float32"
     runs = [list(run) for _, run in itertools.groupby(weights.matrices, _form)]
 
     def join(run: list[Any]) -> Any:
         if backend.linear.name == "numba":
             return Tiled.create(run, gated=bool(weights.activation) and len(run) == 2, allocate=pages.zeros)
-        return run[0] if len(run) == 1 else jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=-2), *run)
+        matrix = run[0] if len(run) == 1 else jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=-2), *run)
+        return Banded.create(matrix) if for_gpu and isinstance(matrix, Quantized) and len(matrix.shape) == 2 else matrix
 
     biases = iter(weights.biases or ())
     packed = weights.replace(
         matrices=tuple(map(join, runs)),
         biases=weights.biases and tuple(np.concatenate([next(biases) for _ in run]) for run in runs),
         joined=tuple(tuple(matrix.shape[-2] for matrix in run) for run in runs),
+        for_gpu=for_gpu,
     )
     return jax.device_put(packed, may_alias=True)
 
@@ -70,18 +78,18 @@ def _split(weights: Linear) -> Linear:
     for index, (matrix, outputs) in enumerate(zip(weights.matrices, weights.outputs, strict=True)):
         for member, size in enumerate(outputs):
             rows, first = jnp.arange(size), sum(outputs[:member])
-            if not isinstance(matrix, Tiled):
+            if not isinstance(matrix, Tiled | Banded):
                 matrices.append(matrix[..., first : first + size, :])
-            elif weights.activation and len(outputs) == 2:
+            elif isinstance(matrix, Tiled) and weights.activation and len(outputs) == 2:
                 matrices.append(matrix[rows + (rows // LANES + member) * LANES])
             else:
                 matrices.append(matrix[first + rows])
             if weights.biases:
                 biases.append(weights.biases[index][first : first + size])
-    return weights.replace(matrices=tuple(matrices), biases=tuple(biases) or None, joined=None)
+    return weights.replace(matrices=tuple(matrices), biases=tuple(biases) or None, joined=None, for_gpu=False)
 
 
 def unpack_linear(weights: Linear) -> Linear:
-    if len(weights.matrices) == 1 == len(weights.outputs[0]) and not isinstance(weights.matrices[0], Tiled):
-        return weights.replace(joined=None)
+    if len(weights.matrices) == 1 == len(weights.outputs[0]) and not isinstance(weights.matrices[0], Tiled | Banded):
+        return weights.replace(joined=None, for_gpu=False)
     return _split(weights) if weights.joined else weights

@@ -2,41 +2,58 @@
 
 import functools
 import warnings
+from collections.abc import Callable
+from typing import Any
 
 import jax
 from jax.sharding import Mesh
 
-from jaxllm.backend import Backend, Choice
-from jaxllm.ops import sample
+from jaxllm.backend import Backend, Choice, Implementation
+from jaxllm.config import Config
+from jaxllm.ops import gpu_check, sample
 from jaxllm.ops.cpu import bridge
 
 NAMES = ("auto", "xla", "numba", "pallas")
+HOPPER = "9.0"  # The compute capability of an H100 and an H200.
 
 
-def choose_backend(name: str, vocab: int, mesh: Mesh | None = None) -> Backend:
+def choose_backend(name: str, config: Config, mesh: Mesh | None = None) -> Backend:
     if name not in NAMES:
         raise ValueError(f"backend is {name!r}, but must be one of {', '.join(NAMES)}")
-    platform = mesh.devices.flat[0].platform if mesh else jax.default_backend()
-    tuned = "numba" if platform == "cpu" else "pallas"
+    device = mesh.devices.flat[0] if mesh else jax.local_devices()[0]
+    tuned: Implementation = "numba" if device.platform == "cpu" else "pallas"
+
+    def refused(obstacle: str) -> Choice:
+        if name not in ("auto", "xla"):
+            raise ValueError(f'backend="{name}" cannot run here: {obstacle}; use backend="auto"')
+        return Choice("xla", obstacle)
+
+    def checked(check: Callable[..., None], *arguments: Any) -> Choice:
+        if not (error := _failure(check, *arguments)):
+            return Choice(tuned, f"the kernel for a {device.platform} passed its check")
+        choice = refused(f"the {tuned} kernels failed their check ({error})")
+        warnings.warn(f"using XLA, which is slower: {choice.reason}", stacklevel=4)
+        return choice
+
     if name == "xla":
-        obstacle = "asked for"
+        sampler = rest = refused("asked for")
     elif name not in ("auto", tuned):
-        obstacle = f"{name} kernels do not run on a {platform}"
-    elif tuned == "numba" and mesh:
-        obstacle = "numba kernels do not run on a mesh"
-    elif (obstacle := _failure(tuned, vocab)) and name == "auto":
-        warnings.warn(f"using XLA, which is slower: {obstacle}", stacklevel=3)
-    if obstacle and name not in ("auto", "xla"):
-        raise ValueError(f'backend="{name}" cannot run here: {obstacle}; use backend="auto"')
-    kernel = Choice("xla", obstacle) if obstacle else Choice(tuned, f"the kernel for a {platform} passed its check")
-    rest = kernel if obstacle or tuned == "numba" else Choice("xla", f"XLA's own kernels are used on a {platform}")
-    return Backend(linear=rest, attend=rest, sample=kernel, mesh=mesh)
+        sampler = rest = refused(f"{name} kernels do not run on a {device.platform}")
+    elif tuned == "numba":
+        sampler = rest = refused("numba kernels do not run on a mesh") if mesh else checked(bridge.self_check)
+    else:
+        sampler = rest = checked(sample.self_check, "pallas", config.vocab)
+        if mesh or getattr(device, "compute_capability", None) != HOPPER or config.dtype == "float32":
+            rest = Choice("xla", "the kernels are for 16-bit floats on one Hopper GPU")
+        elif sampler.name == "pallas":
+            rest = checked(gpu_check.self_check, config)
+    return Backend(linear=rest, attend=rest, sample=sampler, mesh=mesh)
 
 
 @functools.cache
-def _failure(name: str, vocab: int) -> str | None:
+def _failure(check: Callable[..., None], *arguments: Any) -> str | None:
     try:
-        bridge.self_check() if name == "numba" else sample.self_check("pallas", vocab)
+        check(*arguments)
     except Exception as error:  # A compiler can fail in any way, and XLA still works.
-        return f"the {name} kernels failed their check ({' '.join(str(error).split())[:300]})"
+        return " ".join(str(error).split())[:300] or type(error).__name__
     return None

@@ -1,5 +1,7 @@
 """`linear`: a norm, matrix products, biases, a gate and a residual."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxllm.layers import activate, add_bias, matmul, normalize
 from jaxllm.ops.cpu import linear as cpu
+from jaxllm.ops.gpu import linear as gpu
+from jaxllm.weights.banded import Banded
 from jaxllm.weights.nodes import Linear, Norm
 from jaxllm.weights.quantized import Matrix, Quantized, dense
 from jaxllm.weights.tiled import Tiled
@@ -28,10 +32,11 @@ def linear(
     Rows that are not `live` may be skipped, and their results are then undefined.
     """
     matrix, *others = weights.matrices
+    bias, epilogue = weights.biases and weights.biases[0], (weights.activation, len(weights.outputs[0]) == 2, residual)
     if isinstance(matrix, Tiled) and not others:
-        bias = weights.biases and weights.biases[0]
-        gated = len(weights.outputs[0]) == 2
-        return cpu.linear(x, matrix, weights.dtype, norm, bias, live, experts, weights.activation, gated, residual)
+        return cpu.linear(x, matrix, weights.dtype, norm, bias, live, experts, *epilogue)
+    if weights.for_gpu and gpu.fuses(x, matrix) and not others:
+        return gpu.linear(x, matrix, norm, bias, experts, *epilogue)
     results = projections(x, weights, norm=norm, live=live, experts=experts)
     y = activate(weights.activation, *results) if weights.activation else results[0]
     return y if residual is None else residual + y
@@ -47,9 +52,11 @@ def projections(
 ) -> list[Float[Array, "*rows _"]]:
     """Each matrix's own result, before any activation."""
 
-    def product(matrix: Matrix | Tiled, bias: Array | None) -> Array:
+    def product(matrix: Any, bias: Array | None) -> Array:
         if isinstance(matrix, Tiled):
             return cpu.linear(x, matrix, weights.dtype, norm, bias, live, experts)
+        if weights.for_gpu and gpu.fuses(x, matrix):
+            return gpu.linear(x, matrix, norm, bias, experts)
         if experts is not None:
             return _by_expert(normalize(x, norm), matrix, experts, weights.dtype)
         return add_bias(_times(normalize(x, norm), matrix, weights.dtype), bias)
@@ -63,7 +70,9 @@ def embed(weights: Linear, tokens: Int[Array, "*rows"]) -> Float[Array, "*rows w
     return dense(weights.matrices[0][tokens], jnp.float32)
 
 
-def _times(x: Float[Array, "*rows inputs"], matrix: Matrix, dtype: str) -> Float[Array, "*rows outputs"]:
+def _times(x: Float[Array, "*rows inputs"], matrix: Matrix | Banded, dtype: str) -> Float[Array, "*rows outputs"]:
+    if isinstance(matrix, Banded):
+        return gpu.times(x, matrix, dtype)
     return matmul(x, dense(matrix, dtype), as_sum=isinstance(matrix, Quantized) and x.size <= FEW_ROWS * x.shape[-1])
 
 

@@ -123,7 +123,8 @@ def pallas_draw(
     if mesh is not None:
         by_row = PartitionSpec("data" if "data" in mesh.auto_axes and batch % mesh.shape["data"] == 0 else None)
         kernel = jax.shard_map(kernel, mesh=mesh, in_specs=by_row, out_specs=by_row, check_vma=False)
-    return kernel(logits, rows, state.history, bias, sampling.with_default_eos(()).eos_ids)
+    with jax.enable_x64(False):
+        return kernel(logits, rows, state.history, bias, sampling.with_default_eos(()).eos_ids)
 
 
 def _check_shapes(

@@ -5,6 +5,7 @@ from jaxtyping import Array, Float
 
 import jaxllm.pytree as struct
 from jaxllm.config import Activation, FloatType, NormKind, Rope
+from jaxllm.weights.banded import Banded
 from jaxllm.weights.quantized import Matrix
 from jaxllm.weights.tiled import Tiled
 
@@ -24,11 +25,12 @@ class Linear(struct.PyTreeNode):
     Packing joins neighbouring matrices into one; `joined` then has the outputs that went into each.
     """
 
-    matrices: tuple[Matrix | Tiled, ...]
+    matrices: tuple[Matrix | Tiled | Banded, ...]
     biases: tuple[Float[Array, " outputs"], ...] | None = None
     activation: Activation | None = struct.field(pytree_node=False, default=None)
     dtype: FloatType = struct.field(pytree_node=False, default="float32")  # The precision of the products.
     joined: tuple[tuple[int, ...], ...] | None = struct.field(pytree_node=False, default=None)
+    for_gpu: bool = struct.field(pytree_node=False, default=False)  # Whether it was packed for the GPU kernels.
 
     @property
     def outputs(self) -> tuple[tuple[int, ...], ...]:

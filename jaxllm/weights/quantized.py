@@ -43,7 +43,7 @@ class Quantized(struct.PyTreeNode):
         return jax.tree.map(lambda part: part[rows], self)
 
     def dequantize(self) -> Float[Array, "*experts outputs inputs"]:
-        codes = _join_planes(self.codes, self.bits)
+        codes = join_planes(self.codes, self.bits)
 
         def per_input(factor: Array | None) -> Array | float:
             if factor is None:
@@ -63,17 +63,17 @@ def dense(matrix: Matrix, dtype: Any) -> Float[Array, "*experts outputs inputs"]
     return (matrix.dequantize() if isinstance(matrix, Quantized) else jnp.asarray(matrix)).astype(dtype)
 
 
-def cut_planes(codes: UInt8[np.ndarray, "*rows inputs"], bits: int) -> UInt8[np.ndarray, "*rows bytes"]:
-    """Store one code per byte as `Quantized.codes`."""
+def cut_planes(codes: UInt8[Any, "*rows inputs"], bits: int) -> UInt8[Any, "*rows bytes"]:
+    """Store one code per byte as `Quantized.codes`, in NumPy or in JAX."""
     chunks, planes, low = codes.reshape(-1, CHUNK), [], 0
     for width in PLANES[bits]:
         fields = ((chunks >> low) & (2**width - 1)).reshape(len(chunks), 8 // width, 4 * width)
         planes.append(sum(fields[:, i] << (i * width) for i in range(8 // width)))
         low += width
-    return np.concatenate(planes, axis=-1).reshape(*codes.shape[:-1], -1)
+    return codes.__array_namespace__().concatenate(planes, axis=-1).reshape(*codes.shape[:-1], -1)
 
 
-def _join_planes(stored: UInt8[Array, "*rows bytes"], bits: int) -> UInt8[Array, "*rows inputs"]:
+def join_planes(stored: UInt8[Array, "*rows bytes"], bits: int) -> UInt8[Array, "*rows inputs"]:
     chunks, codes, low = jnp.reshape(stored, (*stored.shape[:-1], -1, 1, 4 * bits)), jnp.uint8(0), 0
     for width in PLANES[bits]:
         shifts = np.arange(0, 8, width, dtype=np.uint8).reshape(*[1] * stored.ndim, -1, 1)

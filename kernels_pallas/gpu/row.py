@@ -26,11 +26,11 @@ def full(value: float, width: int = LANES, dtype: Any = jnp.float32) -> Array:
 
 
 def iota(width: int = LANES) -> Array:
-    return plgpu.layout_cast(lax.iota(jnp.int32, width), _layout(width))
+    return plgpu.broadcasted_iota(jnp.int32, (width,), 0, layout=_layout(width))
 
 
 def load(ref: Any) -> Array:
-    return plgpu.layout_cast(ref[...], _layout(ref.shape[0]))
+    return plgpu.load(ref, layout=_layout(ref.shape[0]), optimized=False)
 
 
 class Row:

@@ -18,6 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32, Int32, UInt16
 
 from kernels_pallas import search
+from kernels_pallas.gpu.launch import LANE
 from kernels_pallas.gpu.row import LANES, Row, full, iota, load
 from kernels_pallas.rows import Rows
 from kernels_pallas.scores import LARGEST, Scores
@@ -88,7 +89,7 @@ def draw(
     blocks = min(32 if batch <= 32 else 16, pl.next_power_of_2(pl.cdiv(vocab, LANES * UNROLL)))
     inputs = logits, history, bias, ends, *rows.tables()
     array, dtypes = jax.ShapeDtypeStruct, (jnp.float32, jnp.int32, jnp.float32)
-    parameters = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Warpgroup)
+    parameters = plgpu.CompilerParams(lowering_semantics=LANE)
     kernel = partial(plgpu.kernel, compiler_params=parameters, interpret=interpret)
     surveyed = kernel(
         partial(_survey, limit),

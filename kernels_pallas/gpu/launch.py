@@ -1,0 +1,68 @@
+"""What the decoder's kernels share: how they are launched, and how values are spread over a block's 128 threads."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+THREADS = 128
+MULTIPROCESSORS = 132  # Of an H100. Work is cut to fill this many; other cards only balance a little worse.
+LANE = plgpu.LoweringSemantics.Lane  # Layouts are spelt out. Having them inferred takes seconds for each program.
+
+
+def launch(
+    body: Callable[..., None], grid: dict[str, int], out_type: Any, *, exact: bool = False, **scratch: Any
+) -> Callable[..., Any]:
+    """A kernel that may start while the one before it still runs. Unless `exact`, `exp` and its kin are approximate.
+
+    Until it calls `await_inputs`, it may read weights and nothing else, and write nothing outside its block.
+    """
+
+    def early(*refs: Any, **scratch: Any) -> None:
+        plgpu.griddepcontrol_launch_dependents()
+        with jax.enable_x64(False):
+            body(*refs, **scratch)
+
+    return plgpu.kernel(
+        early,
+        out_type=out_type,
+        scratch_types=scratch,
+        grid=tuple(grid.values()),
+        grid_names=tuple(grid),
+        kernel_name=body.__name__,
+        compiler_params=plgpu.CompilerParams(lowering_semantics=LANE, approx_math=not exact),
+    )
+
+
+def await_inputs() -> None:
+    plgpu.griddepcontrol_wait()
+
+
+def load(ref: Any, layout: Any) -> Array:
+    return plgpu.load(ref, layout=layout, optimized=False)
+
+
+def spread(vector: Array, shape: tuple[int, int], axis: int, layout: Any = plgpu.Layout.WGMMA) -> Array:
+    """Repeats a vector that runs along `axis`."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, [axis]), layout)
+
+
+def swizzled(*shape: int, dtype: Any) -> Any:
+    """Shared memory for matrices, in the order that the tensor cores read and that spreads a column over the banks."""
+    size = jnp.dtype(dtype).itemsize
+    swizzle = plgpu.find_swizzle(8 * size * shape[-1])
+    return plgpu.SMEM(
+        shape, dtype, transforms=(plgpu.TilingTransform((8, swizzle // size)), plgpu.SwizzleTransform(swizzle))
+    )
+
+
+def warp_layout(size: int) -> Any:
+    """For a vector too short for 128 threads: each of the four warps holds all of it."""
+    run = math.gcd(size // 32, 4)
+    tiling = plgpu.Tiling(((32 * run,), (run,)))
+    return plgpu.Layout.TILED(tiling, warp_dims=(plgpu.Replicated(4),), lane_dims=(-2,), vector_dim=-1)
