@@ -34,20 +34,19 @@ def quantize(matrix: Float[np.ndarray, "*experts outputs inputs"], bits: int) ->
     rows, padding = matrix.reshape(-1, inputs), -inputs % CHUNK
     chunks = (np.pad(rows, ((0, 0), (0, padding))) if padding else rows).reshape(-1, CHUNK)
     codes, scales = np.empty((len(chunks), 4 * bits), np.uint8), np.empty(len(chunks), np.float16)
-    for start in range(0, len(chunks), BATCH):
-        part = chunks[start : start + BATCH]
-        batch = np.zeros((BATCH, CHUNK), np.float32)
-        batch[: len(part)] = part
-        new_codes, new_scales = (np.asarray(result)[: len(part)] for result in _round(batch, bits))
-        codes[start : start + BATCH], scales[start : start + BATCH] = cut_planes(new_codes, bits), new_scales
+    size = BATCH if jax.default_backend() == "cpu" else 16 * BATCH  # On an accelerator, each trip there costs more.
+    for start in range(0, len(chunks), size):
+        part = chunks[start : start + size]
+        results = _round(part if len(part) == size else np.pad(part, ((0, size - len(part)), (0, 0))), bits)
+        codes[start : start + size], scales[start : start + size] = (np.asarray(x)[: len(part)] for x in results)
     codes, scales = codes.reshape(*outer, -1), scales.reshape(*outer, -1)
     return Quantized(codes, scales, bits=bits, zero=2 ** (bits - 1), padding=padding)  # pyright: ignore[reportArgumentType]
 
 
 @partial(jax.jit, static_argnames="bits")
-def _round(chunks: Float[Array, "chunks 32"], bits: int) -> tuple[UInt8[Array, "chunks 32"], Float[Array, " chunks"]]:
+def _round(chunks: Float[Array, "chunks 32"], bits: int) -> tuple[UInt8[Array, "chunks _"], Float[Array, " chunks"]]:
     """Try each reach, fit a scale to its codes by least squares, and keep the scale that leaves the least error."""
-    zero, weights = 2 ** (bits - 1), chunks.T  # Chunks along the vector lanes, so that no sum crosses lanes.
+    zero, weights = 2 ** (bits - 1), chunks.T.astype(jnp.float32)  # Chunks along the vector lanes, so that no sum crosses lanes.
 
     def codes_for(scale: Array) -> Array:
         return jnp.clip(jnp.round(weights * jnp.where(scale == 0, 0, 1 / scale)[None]), -zero, zero - 1)
@@ -65,4 +64,4 @@ def _round(chunks: Float[Array, "chunks 32"], bits: int) -> tuple[UInt8[Array, "
         best, least = jnp.where(error < least, scale, best), jnp.minimum(error, least)
     best = jnp.where(jnp.isfinite(chunks).all(1), best, jnp.nan)  # A broken checkpoint must stay visibly broken.
     scales = jnp.clip(best, -FLOAT16_MAX, FLOAT16_MAX).astype(jnp.float16)
-    return (codes_for(scales.astype(jnp.float32)) + zero).astype(jnp.uint8).T, scales
+    return cut_planes((codes_for(scales.astype(jnp.float32)) + zero).astype(jnp.uint8).T, bits), scales
