@@ -2,112 +2,153 @@
 
     python -m benchmarks.accelerator
 
-transformers runs first and in a process of its own, with torch.compile and a static cache. If torch is in another
-environment, name its interpreter with --torch-python. To check the script on a CPU, give --models tiny.
+Each engine has a process of its own. They all compile at once, and then take turns, so the default needs 70 GB on the
+card. transformers runs with torch.compile, CUDA graphs and a static cache. To check the script on a CPU, give
+--models tiny.
 """
 
 import argparse
+import dataclasses
 import json
-import statistics
+import os
 import subprocess
 import sys
 import time
+from statistics import median
 
-H100_BANDWIDTH = 3350  # GB/s, of the SXM card.
+import numpy as np
+
+from benchmarks.compiled import MODELS
+from benchmarks.report import table
+
+RIVAL = "transformers"
 
 
-def time_jaxllm(config, mode, options):
-    """Rates for decoding one row, decoding a batch, and prefilling."""
+def jaxllm_engine(config, weights):
+    """A function that generates, and the bytes that a step reads."""
     import jax
 
     import jaxllm
-    from jaxllm.engine.bench import time_decode, time_prefill
+    from jaxllm.engine.bench import bytes_read
     from jaxllm.formats import Checkpoint
     from jaxllm.model.params import random_tensor, specs
 
     tensors = specs(config)
     keys = dict(zip(tensors, jax.random.split(jax.random.key(0), len(tensors)), strict=True))
     checkpoint = Checkpoint(config, lambda name: random_tensor(tensors[name], config, keys[name]), None, {}, None)
-    model = jaxllm.load(checkpoint, quantize=mode)
-    decoding = [time_decode(model, batch, options.tokens, options.rounds) for batch in (1, options.batch)]
-    return *decoding, time_prefill(model, options.prompt, options.rounds)
+    options = {"bfloat16": {}, "xla": {"backend": "xla"}}.get(weights, {"quantize": weights})
+    model, by_shape = jaxllm.load(checkpoint, **options), {}
+
+    def generate(prompts, new):
+        own = by_shape.setdefault(prompts.shape, dataclasses.replace(model))  # Each task keeps its own slots.
+        jaxllm.generate(own, prompts, max_new_tokens=new, eos_token_id=[])
+
+    return generate, bytes_read(model.packed)
 
 
-def time_transformers(sizes, batch, tokens, prompt, rounds):
-    """Tokens per second in the same three cases, timed in the same way."""
+def transformers_engine(config, _):
     import torch
     import transformers
 
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**sizes), dtype=torch.bfloat16)
-    model.eval().generation_config.eos_token_id = None
-    compiling = transformers.CompileConfig(fullgraph=True, mode="reduce-overhead")
-    compiling._compile_all_devices = True  # Or it would compile only on a GPU.
+    sizes = transformers.LlamaConfig(
+        vocab_size=config.vocab,
+        hidden_size=config.width,
+        intermediate_size=config.hidden,
+        num_hidden_layers=config.layers,
+        num_attention_heads=config.heads,
+        num_key_value_heads=config.kv_heads,
+        head_dim=config.head_dim,
+        max_position_embeddings=config.context,
+        tie_word_embeddings=config.tied_head,
+    )
+    with torch.device(device := "cuda" if torch.cuda.is_available() else "cpu"):
+        model = transformers.AutoModelForCausalLM.from_config(sizes, dtype=torch.bfloat16).eval()
+    model.generation_config.eos_token_id, caches = None, {}
+    compiling = transformers.CompileConfig(fullgraph=True, dynamic=False, mode="reduce-overhead")
 
-    def seconds(rows, length, new):
-        times = []
-        for _ in range(2 + rounds):  # One call compiles, and the next records CUDA graphs.
-            ids = torch.randint(sizes["vocab_size"], (rows, length), device=device)
-            settings = {"max_new_tokens": new, "cache_implementation": "static", "compile_config": compiling}
-            start = time.perf_counter()
-            model.generate(ids, attention_mask=torch.ones_like(ids), **settings).tolist()
-            times.append(time.perf_counter() - start)
-        return statistics.median(times[2:])
+    def generate(prompts, new):
+        ids, settings = torch.tensor(prompts, device=device), {}
+        if new > 1 or prompts.shape in caches:  # A prefill alone is faster without a static cache.
+            cache = caches.setdefault(prompts.shape, transformers.StaticCache(sizes, prompts.shape[1] + new))
+            cache.reset()
+            settings = {"past_key_values": cache, "compile_config": compiling}
+        model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=new, **settings).tolist()
 
-    decoding = [rows * tokens / (seconds(rows, 8, 1 + tokens) - seconds(rows, 8, 1)) for rows in (1, batch)]
-    return *decoding, prompt / seconds(1, prompt, 1)
+    return generate, None
 
 
-def ask_transformers(config, options):
-    sizes = {
-        "vocab_size": config.vocab,
-        "hidden_size": config.width,
-        "intermediate_size": config.hidden,
-        "num_hidden_layers": config.layers,
-        "num_attention_heads": config.heads,
-        "num_key_value_heads": config.kv_heads,
-        "head_dim": config.head_dim,
-        "max_position_embeddings": config.context,
-        "tie_word_embeddings": config.tied_head,
-    }
-    arguments = sizes, options.batch, options.tokens, options.prompt, options.rounds
-    code = f"import json, benchmarks.accelerator as a; print(json.dumps(a.time_transformers{arguments}))"
-    output = subprocess.run([options.torch_python, "-c", code], check=True, stdout=subprocess.PIPE, text=True).stdout
-    return json.loads(output.splitlines()[-1])
+def work(name, weights, tasks):
+    """Answers each line of input with a round of rates. A task is rows, prompt tokens, and new ones or 0 to prefill."""
+    generate, step_bytes = (transformers_engine if weights == RIVAL else jaxllm_engine)(MODELS[name], weights)
+    random = np.random.default_rng(0)
+
+    def seconds(rows, prompt, new):
+        prompts, start = random.integers(MODELS[name].vocab, size=(rows, prompt)), time.perf_counter()
+        generate(prompts, new)
+        return time.perf_counter() - start
+
+    def rate(rows, prompt, new):
+        if not new:
+            return prompt / seconds(rows, prompt, 1)
+        return rows * new / (seconds(rows, prompt, 1 + new) - seconds(rows, prompt, 1))
+
+    for _ in sys.stdin:
+        print(json.dumps({"bytes": step_bytes, "rates": {task: rate(*sizes) for task, sizes in tasks.items()}}))
+
+
+def start(*arguments):
+    code = f"from benchmarks.accelerator import work; work{arguments}"
+    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 1, "text": True}
+    return subprocess.Popen([sys.executable, "-uc", code], env=environment, **pipes)
+
+
+def ask(workers):
+    for worker in workers:
+        print(file=worker.stdin)
+    return [json.loads(worker.stdout.readline()) for worker in workers]
 
 
 def main(arguments=None):
-    import jax
-
-    from benchmarks.compiled import MODELS
-
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=["llama-3.2-1b", "llama-3-8b"])
-    parser.add_argument("--weights", nargs="+", choices=(kinds := ["bfloat16", "int8", "int4"]), default=kinds)
-    parser.add_argument("--bandwidth", type=float, default=H100_BANDWIDTH, help="of the device's memory, in GB/s")
-    parser.add_argument("--torch-python", default=sys.executable)
-    parser.add_argument("--no-transformers", action="store_true")
-    for name, default in {"batch": 32, "tokens": 200, "prompt": 2048, "rounds": 5}.items():
+    engines = [RIVAL, "bfloat16", "int8", "int4"]
+    parser.add_argument("--engines", nargs="+", choices=[*engines, "xla"], default=engines)
+    parser.add_argument("--bandwidth", type=float, default=3350, help="in GB/s; an H100 SXM's by default")
+    for name, default in {"batch": 32, "tokens": 200, "context": 1800, "prompt": 2048, "rounds": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args(arguments)
-    # JAX keeps most of a GPU's memory once it has started.
-    rivals = {name: ask_transformers(MODELS[name], options) for name in options.models if not options.no_transformers}
-    print(
-        f"{jax.devices()[0].device_kind}, jax {jax.__version__}. Tokens per second, and jaxllm's over transformers'.\n"
-    )
-    columns = ["model", "engine", "batch 1", f"batch {options.batch}", f"prefill {options.prompt}"]
-    print(*["", *columns, f"batch 1, share of {options.bandwidth:,.0f} GB/s", "\n" + "|---" * 6], "", sep="|")
-    for name in options.models:
-        if rival := rivals.get(name):
-            print("", name, "transformers, bfloat16", *(f"{rate:,.0f}" for rate in rival), "", "", sep="|")
-        for weights in options.weights:
-            rates = time_jaxllm(MODELS[name], None if weights == "bfloat16" else weights, options)
-            cells = [
-                f"{r.tokens:,.0f}" + (f" ({r.tokens / rival[i]:.2f}×)" if rival else "") for i, r in enumerate(rates)
-            ]
-            share = f"{rates[0].bytes / 1e9 / options.bandwidth:.0%}"
-            print("", name, f"jaxllm, {weights}", *cells, share, "", sep="|", flush=True)
+    shared = {
+        "batch 1": (1, 32, options.tokens),
+        f"batch {options.batch}": (options.batch, 32, options.tokens),
+        f"prefill, {options.prompt:,}": (1, options.prompt, 0),
+    }
+    tasks = shared | {f"batch 1 after {options.context:,}": (1, options.context, options.tokens)}
+    workers = {
+        (name, engine): start(name, engine, shared if engine == RIVAL else tasks)
+        for name in options.models
+        for engine in options.engines
+    }
+    ask(workers.values())
+    rounds = [{key: ask([worker])[0] for key, worker in workers.items()} for _ in range(options.rounds)]
+    for worker in workers.values():
+        worker.communicate()
+
+    def cell(name, engine, task):
+        if task not in rounds[0][name, engine]["rates"]:
+            return ""
+        text = f"{median(one[name, engine]['rates'][task] for one in rounds):,.0f}"
+        if engine == RIVAL or RIVAL not in options.engines or task not in shared:
+            return text
+        ratio = median(one[name, engine]["rates"][task] / one[name, RIVAL]["rates"][task] for one in rounds)
+        return f"{text} ({ratio:.2f}×)"
+
+    def share(key):
+        rate, step_bytes = median(one[key]["rates"]["batch 1"] for one in rounds), rounds[0][key]["bytes"]
+        return f"{rate * step_bytes / 1e9 / options.bandwidth:.0%}" if step_bytes else ""
+
+    rows = [[*key, *(cell(*key, task) for task in tasks), share(key)] for key in workers]
+    print(table([["model", "engine", *tasks, f"batch 1, of {options.bandwidth:,.0f} GB/s"], *rows]))
 
 
 if __name__ == "__main__":

@@ -10,8 +10,10 @@ import small
 
 import jaxllm
 from benchmarks import accelerator, compiled
+from jaxllm.config import Experts
 
 LLAMA_8B, LLAMA_70B = (dataclasses.replace(compiled.MODELS[name], layers=2) for name in ("llama-3-8b", "llama-3-70b"))
+WIDE = dataclasses.replace(small.DENSE, width=256, head_dim=64, rope=jaxllm.Rope.plain(64))  # For every GPU kernel.
 ONE_STORE = 8 * 2048 * 128 * 2  # The bytes of one row's keys in one layer. The smallest matrix has more.
 HAS_PLUGIN = importlib.util.find_spec("jax_plugins") and importlib.util.find_spec("jax_plugins.xla_cuda13")
 
@@ -30,7 +32,23 @@ def test_an_h100_copies_no_cache_and_expands_no_weights(mode, batch):
     assert memory.alias_size_in_bytes >= 4 * batch * ONE_STORE
     assert memory.temp_size_in_bytes < batch * ONE_STORE
     assert compiled.largest_new_array(step) < batch * ONE_STORE / 4
-    assert len(compiled.launches(step)) <= 2 * 20 + 25
+    assert len(compiled.launches(step)) <= 2 * (7 if (mode, batch) == (None, 1) else 15) + 30
+
+
+@pytest.mark.slow
+@needs_plugin
+@pytest.mark.parametrize(
+    "changes, mode, batch",
+    [
+        ({"vocab": 301, "width": 328, "head_dim": 96, "norm": "layer", "activation": "gelu", "rope": None}, None, 2),
+        ({"head_dim": 256, "rope": jaxllm.Rope.plain(256), "qk_norm": True, "windows": (9,), "score_cap": 5}, "int4", 80),
+        ({"experts": Experts(4, 2, 256, True), "dtype": "float16"}, None, 1),
+    ],
+)
+def test_the_kernels_compile_for_an_h100_in_awkward_shapes(changes, mode, batch):
+    config = dataclasses.replace(WIDE, **{"layers": 1, "dtype": "bfloat16"} | changes)
+    step = compiled.h100_step(config, mode=mode, batch=batch, capacity=192)
+    assert step.as_text().count('custom_call_target="mosaic_gpu') >= 8
 
 
 @pytest.mark.slow
@@ -50,17 +68,16 @@ def test_the_step_lowers_for_eight_tpus():
 
 
 @pytest.mark.slow
-def test_the_benchmark_prints_its_table(capsys, monkeypatch):
-    monkeypatch.setattr(accelerator, "ask_transformers", lambda *_: [1.0, 1.0, 1.0])
-    arguments = "--models tiny --weights bfloat16 int4 --batch 2 --prompt 32 --rounds 3"
-    accelerator.main(arguments.split())
-    rows = [line.strip("|").split("|") for line in capsys.readouterr().out.splitlines() if line.startswith("|tiny")]
-    assert [row[1] for row in rows] == ["transformers, bfloat16", "jaxllm, bfloat16", "jaxllm, int4"]
-    assert all(cell.endswith("×)") for row in rows[1:] for cell in row[2:5])
+def test_the_benchmark_prints_its_table(capsys):
+    accelerator.main("--models tiny --engines xla --batch 2 --context 32 --prompt 32 --rounds 1".split())
+    _, _, row = capsys.readouterr().out.splitlines()
+    model, engine, *rates, share = (cell.strip() for cell in row.strip("|").split("|"))
+    assert (model, engine, len(rates), share[-1]) == ("tiny", "xla", 4, "%")
+    assert all(int(rate.replace(",", "")) > 0 for rate in rates)
 
 
 @needs_accelerator
-@pytest.mark.parametrize("mesh", [None, "auto"])
+@pytest.mark.parametrize("mesh", [None, "auto"][: jax.device_count()])
 @pytest.mark.parametrize(
     "config, options, tolerance",
     [
@@ -68,12 +85,15 @@ def test_the_benchmark_prints_its_table(capsys, monkeypatch):
         (small.SPARSE, {}, 1e-3),
         (small.DENSE, {"quantize": "int4", "kv_cache": "int8"}, 0.05),
         (small.DENSE, {"dtype": "bfloat16"}, 0.1),
+        (WIDE, {"dtype": "bfloat16"}, 0.1),
+        (WIDE, {"dtype": "float16", "quantize": "int4"}, 0.02),
+        (dataclasses.replace(WIDE, experts=Experts(4, 4, 256, True), qk_norm=True), {"dtype": "float16"}, 0.02),
     ],
 )
 def test_an_accelerator_agrees_with_the_cpu(config, options, tolerance, mesh):
     model = small.load(config, backend="auto", mesh=mesh, **options)
     on_cpu = small.load(config, mesh=small.mesh(1, 1), **options).params
-    prompts = [list(range(40)), [7]]
+    prompts = [list(range(90)), [7]]
     for row in jaxllm.generate(model, prompts, max_new_tokens=40, temperature=[0, 1], top_p=0.9, seed=1, logprobs=True):
         expected = jaxllm.token_logprobs(on_cpu, [row.prompt_tokens + row.tokens])[0, -40:]
         np.testing.assert_allclose(row.logprobs, expected, atol=tolerance)

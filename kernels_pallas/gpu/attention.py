@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32, Int32
 
-from kernels_pallas.gpu.launch import MULTIPROCESSORS, await_inputs, launch, load, swizzled, spread, warp_layout
+from kernels_pallas.gpu.launch import MULTIPROCESSORS, await_inputs, launch, load, spread, store, swizzled, warp_layout
 
 QUERIES = 64
 KEYS = 64  # In a tile. A cache's capacity is a multiple of this.
@@ -116,7 +116,7 @@ def attention(
         empty = plgpu.layout_cast(jnp.zeros((QUERIES, dim), jnp.float32), TILE), nothing + HIDDEN, nothing
         mixed, peak, mass = lax.fori_loop(0, steps, visit, empty)
         mass = jnp.maximum(mass, 1)  # Only where no key was read is it less.
-        out_tile[...] = (mixed * spread(1 / mass, mixed.shape, 0)).astype(q.dtype)
+        store(out_tile, (mixed * spread(1 / mass, mixed.shape, 0)).astype(q.dtype))
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(out_tile.at[:used], out_ref.at[sequence, head, split, pl.ds(first, used)])
         if splits > 1:
@@ -152,7 +152,7 @@ def _merge(
         peak = functools.reduce(jnp.maximum, logs)
         shares = [jnp.exp2(log - peak) for log in logs]
         total = sum(part.astype(jnp.float32) * share for part, share in zip(parts, shares, strict=True))
-        out_ref[sequence, head, row] = (total / sum(shares)).astype(mixed.dtype)
+        store(out_ref.at[sequence, head, row], (total / sum(shares)).astype(mixed.dtype))
 
     out = jax.ShapeDtypeStruct((batch, kv_heads, rows, dim), mixed.dtype)
     return launch(merge, {"sequence": batch, "head": kv_heads, "row": rows}, out)(mixed, log_mass)

@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Float32, Int32, UInt16
 
 from kernels_pallas.gpu.attention import stored_rows
-from kernels_pallas.gpu.launch import await_inputs, launch, load, warp_layout
+from kernels_pallas.gpu.launch import await_inputs, launch, load, store, warp_layout
 
 Stored = UInt16[Array, "slots kv_heads capacity dim"]
 
@@ -50,7 +50,9 @@ def write_heads(
 
         def put(ref: Any, parts: list[Array]) -> None:
             for half, part in zip(halves, parts, strict=True):
-                ref[half] = lax.bitcast_convert_type(jnp.clip(part, -largest, largest).astype(dtype), ref.dtype)
+                store(
+                    ref.at[half], lax.bitcast_convert_type(jnp.clip(part, -largest, largest).astype(dtype), ref.dtype)
+                )
 
         is_query, is_value, live = head < heads, head >= heads + kv_heads, token < count
         row = sequence, lax.div(head, group), token * group + lax.rem(head, group)

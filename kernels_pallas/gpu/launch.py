@@ -47,6 +47,14 @@ def load(ref: Any, layout: Any) -> Array:
     return plgpu.load(ref, layout=layout, optimized=False)
 
 
+def store(ref: Any, value: Array) -> None:
+    """For results too small for their pattern of access to matter, which later versions of jax would object to."""
+    if hasattr(plgpu, "store"):
+        plgpu.store(ref, value, optimized=False)
+    else:
+        ref[...] = value
+
+
 def spread(vector: Array, shape: tuple[int, int], axis: int, layout: Any = plgpu.Layout.WGMMA) -> Array:
     """Repeats a vector that runs along `axis`."""
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, [axis]), layout)

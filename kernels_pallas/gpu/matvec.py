@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32, Int32
 
-from kernels_pallas.gpu.launch import THREADS, await_inputs, launch, load, spread
+from kernels_pallas.gpu.launch import THREADS, await_inputs, launch, load, spread, store
 
 BLOCK_WEIGHTS = 32_768  # 128 registers a thread.
 
@@ -83,7 +83,7 @@ def matvec(
             if owned == 1:  # Mosaic stores a single number only as a scalar.
                 out_ref[row, own.start] = y.sum().astype(dtype)
             else:
-                out_ref[row, own] = y.astype(dtype)
+                store(out_ref.at[row, own], y.astype(dtype))
 
     out = jax.ShapeDtypeStruct((len(x), outputs), dtype)
     grid = {"block": outputs // owned} | ({} if experts is None else {"row": len(x)})

@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32, UInt32
 
-from kernels_pallas.gpu.launch import MULTIPROCESSORS, await_inputs, launch, load, swizzled, spread
+from kernels_pallas.gpu.launch import MULTIPROCESSORS, await_inputs, launch, load, spread, store, swizzled
 
 OUTPUTS, INPUTS, COLUMNS = 64, 256, 8
 MAX_ROWS = 64  # In a block.
@@ -38,12 +38,12 @@ class Tiles(NamedTuple):
 def matmul(x: Float[Array, "rows inputs"], matrix: Tiles, zero: int) -> Float32[Array, "rows outputs"]:
     """Inputs are split among blocks until there are enough of those, and XLA adds up their shares."""
     (rows, inputs), (bands, tiles) = x.shape, matrix.codes.shape[:2]
-    own_rows = min(rows + -rows % 8, MAX_ROWS)
+    own_rows, used = min(rows + -rows % 8, MAX_ROWS), min(rows, MAX_ROWS)
     x = jnp.pad(x, ((0, -rows % own_rows), (0, tiles * INPUTS - inputs)))
     share = pl.cdiv(tiles, max(BLOCKS // (bands * len(x) // own_rows), 1))
     splits, stages = pl.cdiv(tiles, share), min(STAGES if own_rows <= 32 else 2, share)
 
-    def matmul(x_ref: Any, refs: Tiles, out_ref: Any, *, x_tiles: Any, staged: Tiles, ready: Any) -> None:
+    def matmul(x_ref: Any, refs: Tiles, out_ref: Any, *, x_tiles: Any, out_tile: Any, staged: Tiles, ready: Any) -> None:
         band, split, own = (
             lax.axis_index("band"),
             lax.axis_index("split"),
@@ -83,15 +83,19 @@ def matmul(x: Float[Array, "rows inputs"], matrix: Tiles, zero: int) -> Float32[
             return sums[...]
 
         sums = pl.run_scoped(products, plgpu.ACC((OUTPUTS, own_rows), jnp.float32))
-        out = out_ref.at[split, own, pl.ds(band * OUTPUTS, OUTPUTS)].transpose((1, 0))
-        out[...] = plgpu.layout_cast(sums, plgpu.Layout.WGMMA_TRANSPOSED)
+        store(out_tile.transpose((1, 0)), plgpu.layout_cast(sums, plgpu.Layout.WGMMA_TRANSPOSED))
+        plgpu.commit_smem()
+        out = out_ref.at[split, pl.ds(own.start, used), pl.ds(band * OUTPUTS, OUTPUTS)]
+        plgpu.copy_smem_to_gmem(out_tile.at[:used], out)
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     staged = jax.tree.map(lambda part: plgpu.SMEM((stages, *part.shape[2:]), part.dtype), matrix)
     shares = launch(
         matmul,
         {"band": bands, "split": splits, "rows": len(x) // own_rows},
-        jax.ShapeDtypeStruct((splits, len(x), bands * OUTPUTS), jnp.float32),
+        jax.ShapeDtypeStruct((splits, len(x) // own_rows * used, bands * OUTPUTS), jnp.float32),
         x_tiles=swizzled(stages, own_rows, INPUTS, dtype=x.dtype),
+        out_tile=plgpu.SMEM((own_rows, OUTPUTS), jnp.float32),
         staged=staged._replace(codes=swizzled(*staged.codes.shape, dtype=jnp.uint32)),
         ready=plgpu.Barrier(num_arrivals=1 + len(jax.tree.leaves(matrix)), num_barriers=stages),
     )(x, matrix)
