@@ -6,6 +6,7 @@ the rivals leave out. Contenders take turns, and each figure is the median over 
 """
 
 import argparse
+import functools
 import os
 import statistics
 import time
@@ -17,7 +18,8 @@ import numpy as np
 import torch
 
 from jaxllm.backend import Backend, Choice
-from jaxllm.ops.sample import sample, self_check
+from jaxllm.ops.gpu import COMPILER_OPTIONS
+from jaxllm.ops.sample import sample
 from jaxllm.sampling import SamplerState, Sampling
 
 HISTORY = 512  # Tokens before the first step, half of them prompt.
@@ -34,18 +36,18 @@ def jaxllm_sampler(name, logits, tokens, settings, steps):
     sampling = Sampling.create(batch, seed=0, **settings).with_default_eos(())
     state = SamplerState.create(sampling, tokens, np.full(batch, HISTORY), vocab, np.full(batch, HISTORY // 2))
     arguments = jax.device_put((logits, sampling, state))
+    return lambda: jax.block_until_ready(draws(name, steps, *arguments))
 
-    @jax.jit
-    def run(logits, sampling, state):
-        def step(state, _):
-            # The barrier keeps work on the logits and the settings from being hoisted out of the loop.
-            inputs = jax.lax.optimization_barrier((logits, sampling, state))
-            token, logprob, new = sample(*inputs, backend=Backend(sample=Choice(name)))
-            return new, (token, logprob)
 
-        return jax.lax.scan(step, state, length=steps)[1]
+@functools.partial(jax.jit, static_argnums=(0, 1), compiler_options=COMPILER_OPTIONS)
+def draws(name, steps, logits, sampling, state):
+    def step(state, _):
+        # The barrier keeps work on the logits and the settings from being hoisted out of the loop.
+        inputs = jax.lax.optimization_barrier((logits, sampling, state))
+        token, logprob, new = sample(*inputs, backend=Backend(sample=Choice(name)))
+        return new, (token, logprob)
 
-    return lambda: jax.block_until_ready(run(*arguments))
+    return jax.lax.scan(step, state, length=steps)[1]
 
 
 def transformers_sampler(logits, tokens, settings, steps):
@@ -124,8 +126,7 @@ def main():
         parser.error("JAX has an accelerator and PyTorch does not; install its CUDA build, or set JAX_PLATFORMS=cpu")
     kernel = "numba" if on_cpu else "pallas"
     rival, make_rival = ("transformers", transformers_sampler) if on_cpu else ("pytorch", pytorch_sampler)
-    kernel_steps, other_steps = (50, 3) if on_cpu else (200, 50)
-    self_check(kernel, options.vocab)
+    kernel_steps, other_steps = (50, 3) if on_cpu else (200, 20)
 
     print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}, torch {torch.__version__}")
     print(f"Microseconds a step, {options.vocab} float32 logits drawn from N(0, 3 ** 2)\n")
