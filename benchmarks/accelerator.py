@@ -2,14 +2,15 @@
 
     python -m benchmarks.accelerator
 
-Each engine has a process of its own. They all compile at once, and then take turns, so the default needs 70 GB on the
-card. transformers runs with torch.compile, CUDA graphs and a static cache. To check the script on a CPU, give
+Each engine has a process of its own. A model's engines compile at once and then take turns, so Llama-3-8B needs 70 GB
+on the card. transformers runs with torch.compile, CUDA graphs and a static cache. To check the script on a CPU, give
 --models tiny.
 """
 
 import argparse
 import dataclasses
 import json
+import math
 import os
 import subprocess
 import sys
@@ -20,8 +21,10 @@ import numpy as np
 
 from benchmarks.compiled import MODELS
 from benchmarks.report import table
+from jaxllm.model.params import random_tensor, specs
 
 RIVAL = "transformers"
+BYTES, SPARE_GB = {"int8": 1.1, "int4": 0.6}, 6  # For each weight, and for an engine's caches and compiler.
 
 
 def jaxllm_engine(config, weights):
@@ -31,7 +34,6 @@ def jaxllm_engine(config, weights):
     import jaxllm
     from jaxllm.engine.bench import bytes_read
     from jaxllm.formats import Checkpoint
-    from jaxllm.model.params import random_tensor, specs
 
     tensors = specs(config)
     keys = dict(zip(tensors, jax.random.split(jax.random.key(0), len(tensors)), strict=True))
@@ -96,9 +98,10 @@ def work(name, weights, tasks):
         print(json.dumps({"bytes": step_bytes, "rates": {task: rate(*sizes) for task, sizes in tasks.items()}}))
 
 
-def start(*arguments):
-    code = f"from benchmarks.accelerator import work; work{arguments}"
-    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+def start(name, engine, tasks, memory):
+    code = f"from benchmarks.accelerator import work; work{name, engine, tasks}"
+    weights = sum(math.prod(spec.shape) for spec in specs(MODELS[name]).values()) * BYTES.get(engine, 2)
+    environment = os.environ | {"XLA_PYTHON_CLIENT_MEM_FRACTION": str((weights / 1e9 + SPARE_GB) / memory)}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 1, "text": True}
     return subprocess.Popen([sys.executable, "-uc", code], env=environment, **pipes)
 
@@ -115,6 +118,7 @@ def main(arguments=None):
     engines = [RIVAL, "bfloat16", "int8", "int4"]
     parser.add_argument("--engines", nargs="+", choices=[*engines, "xla"], default=engines)
     parser.add_argument("--bandwidth", type=float, default=3350, help="in GB/s; an H100 SXM's by default")
+    parser.add_argument("--memory", type=float, default=85, help="in GB")
     for name, default in {"batch": 32, "tokens": 200, "context": 1800, "prompt": 2048, "rounds": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args(arguments)
@@ -124,15 +128,14 @@ def main(arguments=None):
         f"prefill, {options.prompt:,}": (1, options.prompt, 0),
     }
     tasks = shared | {f"batch 1 after {options.context:,}": (1, options.context, options.tokens)}
-    workers = {
-        (name, engine): start(name, engine, shared if engine == RIVAL else tasks)
-        for name in options.models
-        for engine in options.engines
-    }
-    ask(workers.values())
-    rounds = [{key: ask([worker])[0] for key, worker in workers.items()} for _ in range(options.rounds)]
-    for worker in workers.values():
-        worker.communicate()
+    rounds = [{} for _ in range(options.rounds)]
+    for name in options.models:
+        workers = {e: start(name, e, shared if e == RIVAL else tasks, options.memory) for e in options.engines}
+        ask(workers.values())
+        for one in rounds:
+            one |= {(name, engine): ask([worker])[0] for engine, worker in workers.items()}
+        for worker in workers.values():
+            worker.communicate()
 
     def cell(name, engine, task):
         if task not in rounds[0][name, engine]["rates"]:
@@ -147,7 +150,7 @@ def main(arguments=None):
         rate, step_bytes = median(one[key]["rates"]["batch 1"] for one in rounds), rounds[0][key]["bytes"]
         return f"{rate * step_bytes / 1e9 / options.bandwidth:.0%}" if step_bytes else ""
 
-    rows = [[*key, *(cell(*key, task) for task in tasks), share(key)] for key in workers]
+    rows = [[*key, *(cell(*key, task) for task in tasks), share(key)] for key in rounds[0]]
     print(table([["model", "engine", *tasks, f"batch 1, of {options.bandwidth:,.0f} GB/s"], *rows]))
 
 

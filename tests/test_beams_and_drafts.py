@@ -58,9 +58,9 @@ def test_drafts_give_plain_decodings_tokens(backend, settings):
 def test_drafts_lengthen_while_they_hold_and_shorten_when_they_fail(tiny, monkeypatch):
     lengths, advance = [], Slots.advance
 
-    def watched(self, drafts, steps):
+    def watched(self, drafts, *rest):
         lengths.extend(len(draft) for draft in drafts.values() if draft)
-        return advance(self, drafts, steps)
+        return advance(self, drafts, *rest)
 
     monkeypatch.setattr(Slots, "advance", watched)
     generate(tiny, [1, 40], draft=tiny, max_new_tokens=60, eos_token_id=[])

@@ -75,6 +75,25 @@ def test_the_kernels_give_the_same_bits_alone_in_a_batch_and_from_a_cached_prefi
     assert generate(model, prompt + alone.tokens[:5], **FREE, logprobs=True).logprobs[:7] == alone.logprobs[5:]
 
 
+def test_bursts_that_start_ahead_of_the_host_change_no_answer(tiny, monkeypatch):
+    def answers(ahead):
+        model = dataclasses.replace(tiny, max_batch=2)
+        model.scheduler._runs_ahead, model.scheduler._burst = ahead, 4
+        settings = {"temperature": 1.0, "repetition_penalty": 1.3, "seed": 1, "max_new_tokens": 50, "eos_token_id": []}
+        whole = generate(model, ids(230), **settings)  # Its cache grows on the way.
+        endings = {"eos_token_id": whole.tokens[21]}, {"stop": whole.text[30:36]}
+        results = [generate(model, [ids(230), ids(9), ids(20)], **settings | ending) for ending in endings]
+        pieces = stream(model, ids(5), **settings)
+        heard = [piece.tokens for piece in itertools.islice(pieces, 9)]
+        pieces.close()  # With a burst under way.
+        return [[result.tokens for result in batch] for batch in [[whole], *results]], heard, generate(model, ids(5), **settings).tokens
+
+    expected, ahead, advance = answers(False), [], Slots.advance
+    monkeypatch.setattr(Slots, "advance", lambda slots, *rest: (ahead.append(bool(slots.ahead)), advance(slots, *rest))[1])
+    assert answers(True) == expected
+    assert sum(ahead) > len(ahead) / 2
+
+
 def test_either_end_token_ends_the_reply(tmp_path, tiny):
     tokens = generate(tiny, "a b", **FREE).tokens
     folder = shutil.copytree(TINY, tmp_path / "model")

@@ -57,7 +57,7 @@ def _roll_out(
 ) -> Rollout:
     state = SamplerState.create(sampling, prompt, cache.lengths, params.config.vocab).replace(done=cache.lengths == 0)
     token, state, rollout = draw(params, logits, sampling, state, Rollout.empty(len(prompt), steps), 0)
-    return run(params, cache, state, token, sampling, rollout, 1, steps)[2]
+    return run(params, cache, state, token, sampling, rollout, 1, steps)[3]
 
 
 def run(
@@ -70,10 +70,11 @@ def run(
     first: int,
     last: int | Array,
     allowed: Allowed | None = None,
-) -> tuple[KVCache, SamplerState, Rollout]:
+) -> tuple[KVCache, Lengths, SamplerState, Rollout]:
     """Fill the rollout's steps from `first` up to `last`, feeding each token back. Rows that are done stay as they are.
 
-    With a fixed `last` the loop is a `lax.scan`. A traced one lets the engine vary its bursts without compiling.
+    With a fixed `last` the loop is a `lax.scan`. A traced one lets the engine vary its bursts without compiling,
+    and ends the loop once all rows are done, unless devices would have to agree on that in every step.
     """
 
     def step(index: Array, carry: Any) -> Any:
@@ -81,8 +82,14 @@ def run(
         x, _, cache = extend(params, token[:, None], (~state.done).astype(jnp.int32), cache)
         return cache, *draw(params, logits_of(params, x[:, 0], ~state.done), sampling, state, rollout, index, allowed)
 
-    cache, _, state, rollout = jax.lax.fori_loop(first, last, step, (cache, token, state, rollout))
-    return cache, state, rollout
+    def goes_on(counted: Any) -> Array:
+        index, (_, _, state, _) = counted
+        return (index < last) & ~state.done.all()
+
+    carry = cache, token, state, rollout
+    if isinstance(last, int) or params.backend.mesh:
+        return jax.lax.fori_loop(first, last, step, carry)
+    return jax.lax.while_loop(goes_on, lambda counted: (counted[0] + 1, step(*counted)), (first, carry))[1]
 
 
 def draw(

@@ -95,13 +95,19 @@ def advance(
     *,
     top: int = 0,
 ) -> Any:
-    """A burst of steps, or the check of a draft. One array carries the rest, since each transfer costs time."""
+    """A burst of steps, or the check of a draft. One array carries the rest, since each transfer costs time.
+
+    After a burst, it also gives the `rows` for another one, which can then start without the host.
+    """
     lengths, counts, steps, tokens = rows[:, 0], rows[:, 1], rows[0, 2], rows[:, 3:]
     cache, state = cache.replace(lengths=lengths), state.replace(done=counts == 0)
     rollout = Rollout.empty(len(rows), MAX_BURST, top)
     if tokens.shape[1] > 1:
-        return verify(params, cache, state, tokens, counts, sampling, rollout, allowed)
-    return run(params, cache, state, tokens[:, 0], sampling, rollout, 0, steps, allowed)
+        cache, state, rollout = verify(params, cache, state, tokens, counts, sampling, rollout, allowed)
+        return cache, state, (rollout, None)
+    cache, token, state, rollout = run(params, cache, state, tokens[:, 0], sampling, rollout, 0, steps, allowed)
+    following = jnp.stack([cache.lengths, (~state.done).astype(jnp.int32), rows[:, 2], token], axis=1)
+    return cache, state, (rollout, following)
 
 
 @_program

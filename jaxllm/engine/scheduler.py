@@ -25,6 +25,8 @@ class Scheduler:
         # A burst reads a fixed amount of weights. That keeps it to some tens of milliseconds, alike on every host.
         burst_bytes = 3 << 30 if jax.default_backend() == "cpu" else 96 << 30
         self._burst = min(max(burst_bytes // params.nbytes, 1), MAX_BURST)
+        # An accelerator would idle while the host reads a burst. A CPU has no core to spare for that.
+        self._runs_ahead = jax.default_backend() != "cpu" and not params.backend.mesh
         self._turn = threading.Condition()
         self._driver: object = None
 
@@ -60,7 +62,7 @@ class Scheduler:
     def _step(self) -> None:
         involved = list(self.running.values())
         try:
-            if slots := self._admit(involved):
+            if slots := self.slots if self.slots and self.slots.ahead else self._admit(involved):
                 if unfed := [slot for slot in slots.requests if slots.unfed(slot)]:
                     slots.feed(unfed)
                 self._decode(slots)
@@ -120,11 +122,15 @@ class Scheduler:
 
     def _decode(self, slots: Slots) -> None:
         ready = {slot: r for slot, r in slots.requests.items() if not slots.unfed(slot) and self._reach(r) > 0}
-        if not ready:
+        if not ready and not slots.ahead:
             return
-        drafts = {slot: r.drafter.propose(r, self._reach(r) - 1) if r.drafter else [] for slot, r in ready.items()}
+        drafts = {
+            slot: r.drafter.propose(r, min(self._reach(r), MAX_BURST) - 1) if r.drafter else []
+            for slot, r in ready.items()
+        }
         eager = any(r.grammar or (r.streamed and not r.pieces) for r in ready.values())
-        rollout = slots.advance(drafts, 1 if eager else min(self._burst, *map(self._reach, ready.values())))
+        steps = 1 if eager else min([self._burst, *map(self._reach, ready.values())])
+        rollout = slots.advance(drafts, steps, self._runs_ahead and not eager and self._is_steady(slots))
         for slot, request in ready.items():
             fields = rollout.tokens, rollout.logprobs, rollout.top_ids, rollout.top_logprobs
             steps = zip(*(field[slot, : rollout.lengths[slot]].tolist() for field in fields), strict=True)
@@ -135,9 +141,17 @@ class Scheduler:
             except ValueError as error:
                 request.fail(error)
 
+    def _is_steady(self, slots: Slots) -> bool:
+        """Whether nothing that is known now needs the host during the next two bursts."""
+        return (not self.waiting or len(slots.requests) == self.max_batch) and all(
+            not (request.finished or request.drafter or slots.unfed(slot))
+            and min(self._reach(request), slots.cache.capacity - len(request.tokens)) >= 2 * self._burst
+            for slot, request in slots.requests.items()
+        )
+
     def _reach(self, request: Request) -> int:
-        """How many tokens the next burst may add."""
-        rope, room = self.params.config.rope, min(request.remaining, MAX_BURST)
+        """How many tokens may be added at a stretch."""
+        rope, room = self.params.config.rope, request.remaining
         if rope and len(request.tokens) <= rope.long_after:  # LongRoPE turns every key anew once past this length.
             return min(room, rope.long_after + 1 - len(request.tokens))
         return room

@@ -2,9 +2,11 @@
 
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxllm.cache.kv import KVCache
 from jaxllm.decoding.loop import Rollout
@@ -26,6 +28,12 @@ def bucket(size: int, smallest: int = 1, factor: int = 2) -> int:
     return smallest
 
 
+class Burst(NamedTuple):
+    slots: list[int]
+    rollout: Rollout
+    following: ArrayLike  # What the next burst starts from.
+
+
 class Slots:
     def __init__(self, params: Params, count: int, capacity: int) -> None:
         self.params, self.flat = params, programs.Flat.of(params)
@@ -36,6 +44,7 @@ class Slots:
         self.requests: dict[int, Request] = {}
         self.long: dict[int, bool] = {}  # Whether a slot's keys were turned by LongRoPE's long frequencies.
         self.damaged = False  # A NaN in the cache would outlive its request: no mask hides it from a product.
+        self.ahead: Burst | None = None  # Started, and not yet read. Until it is, requests may only leave.
         self._sampling: Sampling | None = None
 
     def grow(self, count: int, capacity: int) -> None:
@@ -92,31 +101,43 @@ class Slots:
         scored = targets >= 0
         arguments = self.lengths(), tokens, rows.T, targets if scored.any() else None
         self.cache, _, scores = programs.feed(self.flat, self.cache, None, *arguments)
-        self.cache.lengths.block_until_ready()  # Queued chunks could be neither cancelled nor interrupted.
-        scores = scores and jax.tree.map(np.asarray, scores)
+        scores = jax.device_get(scores)
         self.damaged |= bool(scores and np.isnan(scores[0]).any())
         for row, slot in enumerate(slots):
             self.held[slot] += tokens[row, : min(self.unfed(slot), time)].tolist()
             if scores:
                 self.requests[slot].scores += zip(*(x[row, scored[row]].tolist() for x in scores), strict=True)
+        if any(map(self.unfed, self.requests)):  # Queued chunks could be neither cancelled nor interrupted.
+            self.cache.lengths.block_until_ready()
 
-    def advance(self, drafts: dict[int, list[int]], steps: int) -> Rollout:
-        """Decode these slots: for `steps` tokens, or, if any has a draft, for as far as that holds."""
-        width = programs.MAX_BURST if any(drafts.values()) else 1
-        rows = np.zeros((len(self.held), 3 + width), np.int32)
-        rows[:, 0], rows[:, 2] = self.lengths(), steps
-        for slot, draft in drafts.items():
-            rows[slot, 1], rows[slot, 3 : 4 + len(draft)] = 1 + len(draft), [self.requests[slot].tokens[-1], *draft]
-        wants_top = any(self.requests[slot].top_logprobs for slot in drafts)
-        top = min(MAX_TOP_LOGPROBS, self.params.config.vocab) if wants_top else 0
-        arguments = self.sampling(), rows, self._allowed(list(drafts))
-        self.cache, self.state, rollout = programs.advance(self.flat, self.cache, self.state, *arguments, top=top)
-        rollout = jax.tree.map(np.asarray, rollout)
+    def advance(self, drafts: dict[int, list[int]], steps: int, again: bool = False) -> Rollout:
+        """Decode these slots: for `steps` tokens, or, if any has a draft, for as far as that holds.
+
+        With `again`, the same burst starts once more while the host reads this one, and the next call gets it.
+        """
+        slots = list(drafts)
+        burst = self.ahead or self._launch(slots, self._rows(drafts, steps))
+        self.ahead = self._launch(slots, burst.following) if again and slots == burst.slots else None
+        rollout = jax.device_get(burst.rollout)
         self.damaged |= bool(np.isnan(rollout.logprobs).any())
-        for slot in drafts:
+        for slot in slots:
             fed_back = rollout.tokens[slot, : rollout.lengths[slot] - 1].tolist()
             self.held[slot] += [self.requests[slot].tokens[-1], *fed_back]
         return rollout
+
+    def _rows(self, drafts: dict[int, list[int]], steps: int) -> np.ndarray:
+        rows = np.zeros((len(self.held), 3 + (programs.MAX_BURST if any(drafts.values()) else 1)), np.int32)
+        rows[:, 0], rows[:, 2] = self.lengths(), steps
+        for slot, draft in drafts.items():
+            rows[slot, 1], rows[slot, 3 : 4 + len(draft)] = 1 + len(draft), [self.requests[slot].tokens[-1], *draft]
+        return rows
+
+    def _launch(self, slots: list[int], rows: ArrayLike) -> Burst:
+        wants_top = any(self.requests[slot].top_logprobs for slot in slots)
+        top = min(MAX_TOP_LOGPROBS, self.params.config.vocab) if wants_top else 0
+        arguments = self.sampling(), rows, self._allowed(slots)
+        self.cache, self.state, results = programs.advance(self.flat, self.cache, self.state, *arguments, top=top)
+        return Burst(slots, *results)
 
     def lengths(self) -> np.ndarray:
         return np.array([len(tokens) for tokens in self.held], np.int32)

@@ -1,8 +1,9 @@
 """The layout of a quantised matrix that the GPU kernel reads, which `kernels_pallas.gpu.quantized` describes."""
 
+import collections
+
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Int, UInt32
 
 import jaxllm.pytree as struct
@@ -28,8 +29,8 @@ class Banded(struct.PyTreeNode):
             return part.reshape(len(part) // BAND, BAND, -1, per_tile).transpose(0, 2, 3, 1)
 
         tiles = jax.tree.map(tiled, matrix.replace(codes=join_planes(matrix.codes, matrix.bits)))
-        codes = tiles.codes.reshape(*tiles.codes.shape[:2], 1, -1, COLUMNS, BAND).astype(jnp.uint32)
-        words = _shifted(codes, _places(matrix.bits).reshape(1, 1, matrix.bits, -1, 1, 1)).sum(3, dtype=jnp.uint32)
+        codes = tiles.codes.reshape(*tiles.codes.shape[:2], -1, COLUMNS, BAND)
+        words = _joined([(word, codes[:, :, code].astype(jnp.uint32), at) for code, word, at in _pieces(matrix.bits)], 2)
         return Banded(tiles.replace(codes=jax.lax.collapse(words, 2, 4).swapaxes(2, 3)), matrix.shape)
 
     def __getitem__(self, rows: Int[Array, "*batch"]) -> Quantized:
@@ -37,9 +38,9 @@ class Banded(struct.PyTreeNode):
         bits, inputs = self.tiles.bits, self.shape[1] + self.tiles.padding
         band, row = jnp.divmod(rows.ravel(), BAND)
         picked = jax.tree.map(lambda part: part[band, :, :, row], self.tiles.replace(codes=None))
-        words = self.tiles.codes[band, :, row].reshape(len(row), -1, bits, 1, COLUMNS)
-        pieces = _shifted(words, -_places(bits)[None, None, :, :, None]) & (2**bits - 1)
-        picked = picked.replace(codes=pieces.sum(2, dtype=jnp.uint32).astype(jnp.uint8))
+        words = self.tiles.codes[band, :, row].reshape(len(row), -1, bits, COLUMNS)
+        codes = _joined([(code, words[:, :, word], -at) for code, word, at in _pieces(bits)], 2) & (2**bits - 1)
+        picked = picked.replace(codes=codes.astype(jnp.uint8))
 
         def plain(part: Array) -> Array:
             tiles, part = part.shape[1], part.reshape(*rows.shape, -1)
@@ -49,11 +50,15 @@ class Banded(struct.PyTreeNode):
         return matrix.replace(codes=cut_planes(matrix.codes, bits))
 
 
-def _places(bits: int) -> Int[np.ndarray, "words codes"]:
-    """Where each of a column's codes starts, counted from the start of each of its words."""
-    return np.arange(TILE // COLUMNS)[None] * bits - 32 * np.arange(bits)[:, None]
+def _pieces(bits: int) -> list[tuple[int, int, int]]:
+    """Each code of a column, a word that holds some of it, and the bit of that word where it starts."""
+    places = ((code, word, code * bits - 32 * word) for code in range(TILE // COLUMNS) for word in range(bits))
+    return [(code, word, start) for code, word, start in places if -bits < start < 32]
 
 
-def _shifted(x: UInt32[Array, "..."], left: Int[np.ndarray, "..."]) -> UInt32[Array, "..."]:
-    """XLA gives zero for a shift by 32 or more."""
-    return x << left.clip(0).astype(np.uint32) >> (-left).clip(0).astype(np.uint32)
+def _joined(pieces: list[tuple[int, UInt32[Array, "*shape"], int]], axis: int) -> UInt32[Array, "..."]:
+    """Shifts each piece to the left, and stacks the sums of those with the same index."""
+    sums = collections.defaultdict(int)
+    for index, piece, left in pieces:
+        sums[index] |= piece << left if left >= 0 else piece >> -left
+    return jnp.stack([sums[index] for index in range(len(sums))], axis)
