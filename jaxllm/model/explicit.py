@@ -22,6 +22,8 @@ def jit(function: Callable[..., Any], axes: Axes = ()) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def either(params: Params, *arguments: Any, **static: Any) -> Any:
+        if params.head.for_gpu:  # Those kernels read weights early, so what computes them has to end first.
+            params, arguments = jax.lax.optimization_barrier((params, arguments))
         return _call(functools.partial(function, **static), axes, params, *arguments)
 
     parameters = inspect.signature(function).parameters.values()

@@ -19,11 +19,8 @@ from jaxllm.weights.tiled import LANES, Tiled
 
 def pack(params: Params) -> Params:
     """Derive the layout that the back end is fastest with. The pure functions take either form."""
-    if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(params)):
-        if params.backend.linear.name == "numba":
-            raise ValueError("packing runs on the host; call pack outside jit, or leave the parameters plain")
-        if params.backend.linear.name == "pallas":  # Its kernels read weights without waiting for what computes them.
-            return params
+    if params.backend.linear.name == "numba" and any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(params)):
+        raise ValueError("packing runs on the host; call pack outside jit, or leave the parameters plain")
     pages = HugePages()
     return map_linears(lambda weights: pack_linear(weights, params.backend, pages), params)
 
@@ -57,10 +54,10 @@ def pack_linear(weights: Linear, backend: Backend, pages: HugePages) -> Linear:
         matrix = run[0] if len(run) == 1 else jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=-2), *run)
         return Banded.create(matrix) if for_gpu and isinstance(matrix, Quantized) and len(matrix.shape) == 2 else matrix
 
-    biases = iter(weights.biases or ())
+    biases, concatenate = iter(weights.biases or ()), np.concatenate if backend.linear.name == "numba" else jnp.concatenate
     packed = weights.replace(
         matrices=tuple(map(join, runs)),
-        biases=weights.biases and tuple(np.concatenate([next(biases) for _ in run]) for run in runs),
+        biases=weights.biases and tuple(concatenate([next(biases) for _ in run]) for run in runs),
         joined=tuple(tuple(matrix.shape[-2] for matrix in run) for run in runs),
         for_gpu=for_gpu,
     )

@@ -9,9 +9,9 @@ from jaxtyping import Array, Float
 from jaxllm.backend import Backend
 from jaxllm.cache.kv import LayerCache
 from jaxllm.cache.span import Span
-from jaxllm.layers import across, attention, normalize, rope
+from jaxllm.layers import attention
 from jaxllm.ops.cpu import attend as cpu
-from jaxllm.ops.gpu import attend as gpu
+from jaxllm.ops.heads import split_heads
 from jaxllm.weights.nodes import Heads
 
 
@@ -22,20 +22,14 @@ def attend(
     qkv = _without_gradient(qkv) if cache else qkv
     if backend.attend.name == "numba" and cache and cache[0].transposed:
         return cpu.attend(qkv, heads, span, cache)
-    on_gpu, group = backend.attend.name == "pallas" and cache and gpu.reads(span, cache), qkv[0].size // qkv[1].size
-    if on_gpu and cache and gpu.writes(heads, span):
-        q, cache = gpu.write(qkv, heads, span, cache)
-        return gpu.read(q, group, heads, span, cache), cache
-    q, k, v = (x.reshape(*x.shape[:2], -1, heads.dim) for x in qkv)
-    q, k = normalize(q, heads.q_norm), normalize(k, heads.k_norm)
-    if heads.rope:
-        q, k = (rope(x, span.positions, heads.rope, span.totals) for x in (q, k))
-    if heads.query_scale is not None:
-        q *= across(heads.query_gains(), q)
+    if backend.attend.name == "pallas" and cache:
+        from jaxllm.ops.gpu import attend as gpu
+
+        if gpu.reads(span, cache):
+            return gpu.attend(qkv, heads, span, cache)
+    q, k, v = split_heads(qkv, heads, span)
     if cache:
         cache = cache[0].write(k, span), cache[1].write(v, span)
-        if on_gpu:
-            return gpu.read(gpu.grouped(q, cache), group, heads, span, cache), cache
         (k, k_affine), (v, v_affine) = (store.read_encoded(span) for store in cache)
         if k_affine:  # Codes are exact in bfloat16, while a share times a scale can be too small for float16.
             k, v = (x.astype("bfloat16" if heads.dtype == "bfloat16" else "float32") for x in (k, v))

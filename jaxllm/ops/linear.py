@@ -9,7 +9,6 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxllm.layers import activate, add_bias, matmul, normalize
 from jaxllm.ops.cpu import linear as cpu
-from jaxllm.ops.gpu import linear as gpu
 from jaxllm.weights.banded import Banded
 from jaxllm.weights.nodes import Linear, Norm
 from jaxllm.weights.quantized import Matrix, Quantized, dense
@@ -35,8 +34,8 @@ def linear(
     bias, epilogue = weights.biases and weights.biases[0], (weights.activation, len(weights.outputs[0]) == 2, residual)
     if isinstance(matrix, Tiled) and not others:
         return cpu.linear(x, matrix, weights.dtype, norm, bias, live, experts, *epilogue)
-    if weights.for_gpu and gpu.fuses(x, matrix) and not others:
-        return gpu.linear(x, matrix, norm, bias, experts, *epilogue)
+    if weights.for_gpu and _gpu().fuses(x, matrix) and not others:
+        return _gpu().linear(x, matrix, norm, bias, experts, *epilogue)
     results = projections(x, weights, norm=norm, live=live, experts=experts)
     y = activate(weights.activation, *results) if weights.activation else results[0]
     return y if residual is None else residual + y
@@ -55,8 +54,8 @@ def projections(
     def product(matrix: Any, bias: Array | None) -> Array:
         if isinstance(matrix, Tiled):
             return cpu.linear(x, matrix, weights.dtype, norm, bias, live, experts)
-        if weights.for_gpu and gpu.fuses(x, matrix):
-            return gpu.linear(x, matrix, norm, bias, experts)
+        if weights.for_gpu and _gpu().fuses(x, matrix):
+            return _gpu().linear(x, matrix, norm, bias, experts)
         if experts is not None:
             return _by_expert(normalize(x, norm), matrix, experts, weights.dtype)
         return add_bias(_times(normalize(x, norm), matrix, weights.dtype), bias)
@@ -70,9 +69,15 @@ def embed(weights: Linear, tokens: Int[Array, "*rows"]) -> Float[Array, "*rows w
     return dense(weights.matrices[0][tokens], jnp.float32)
 
 
+def _gpu() -> Any:
+    from jaxllm.ops.gpu import linear  # Pallas is slow to import.
+
+    return linear
+
+
 def _times(x: Float[Array, "*rows inputs"], matrix: Matrix | Banded, dtype: str) -> Float[Array, "*rows outputs"]:
     if isinstance(matrix, Banded):
-        return gpu.times(x, matrix, dtype)
+        return _gpu().times(x, matrix, dtype)
     return matmul(x, dense(matrix, dtype), as_sum=isinstance(matrix, Quantized) and x.size <= FEW_ROWS * x.shape[-1])
 
 

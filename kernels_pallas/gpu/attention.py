@@ -48,10 +48,7 @@ def attention(
     cap: float | None = None,
     window: int | None = None,
 ) -> Float[Array, "batch kv_heads time*group dim"]:
-    """A token's `group` queries are neighbouring rows. `spans` has each sequence's slot, start, count and prefix.
-
-    Keys and values may also be the bits of `q`'s type.
-    """
+    """A token's `group` queries are neighbouring rows. `spans` has each sequence's slot, start, count, prefix."""
     batch, kv_heads, rows, dim = q.shape
     tiles, used = pl.cdiv(rows, QUERIES), min(time * group, QUERIES)
     splits = 2 * MULTIPROCESSORS // (batch * kv_heads * tiles) if tiles == 1 else 1

@@ -50,9 +50,8 @@ def write_heads(
 
         def put(ref: Any, parts: list[Array]) -> None:
             for half, part in zip(halves, parts, strict=True):
-                store(
-                    ref.at[half], lax.bitcast_convert_type(jnp.clip(part, -largest, largest).astype(dtype), ref.dtype)
-                )
+                narrow = jnp.clip(part, -largest, largest).astype(dtype)
+                store(ref.at[half], lax.bitcast_convert_type(narrow, ref.dtype))
 
         is_query, is_value, live = head < heads, head >= heads + kv_heads, token < count
         row = sequence, lax.div(head, group), token * group + lax.rem(head, group)

@@ -12,6 +12,8 @@ from jaxllm.layers import activate, matmul, normalize, within_range
 from jaxllm.weights.banded import Banded
 from jaxllm.weights.nodes import Norm
 from jaxllm.weights.quantized import Matrix
+from kernels_pallas.gpu import quantized
+from kernels_pallas.gpu.matvec import fits, matvec
 
 VECTORS = 2  # Up to so many rows, a matrix of floats goes to the fused kernel.
 ROWS_PER_EXPERT = 4  # The same for a stack of experts, where each row reads its own matrix.
@@ -19,8 +21,6 @@ DECODED_ROWS = 256  # Above so many, a quantised matrix is written out once inst
 
 
 def fuses(x: Float[Array, "*rows inputs"], matrix: Matrix) -> bool:
-    from kernels_pallas.gpu.matvec import fits
-
     most = VECTORS if len(matrix.shape) == 2 else ROWS_PER_EXPERT * matrix.shape[0]
     return isinstance(matrix, jax.Array) and math.prod(x.shape[:-1]) <= most and fits(x.shape[-1])
 
@@ -35,8 +35,6 @@ def linear(
     gated: bool = False,
     residual: Float[Array, "*rows outputs"] | None = None,
 ) -> Float[Array, "*rows outputs"]:
-    from kernels_pallas.gpu.matvec import matvec
-
     *rows, inputs = x.shape
     parts = 2 if gated else 1
     # Every block reads all of x. What the next product would round to bfloat16 anyway travels as that.
@@ -59,8 +57,6 @@ def linear(
 
 
 def times(x: Float[Array, "*rows inputs"], matrix: Banded, dtype: str) -> Float[Array, "*rows outputs"]:
-    from kernels_pallas.gpu import quantized
-
     (outputs, inputs), stored = matrix.shape, matrix.tiles
     tiles = quantized.Tiles(stored.codes, stored.scales, stored.group_scales, stored.mins, stored.group_mins)
     if math.prod(x.shape[:-1]) > DECODED_ROWS:
