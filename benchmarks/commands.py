@@ -44,18 +44,34 @@ def cases(model, folder):
 
     yield "`--help`", ["-m", "jaxllm", "--help"], ""
     yield "`import jaxllm` and `load`", ["-c", f"import jaxllm; jaxllm.load({model!r})"], ""
-    yield "the same, and a first `generate`", ["-c", f"import jaxllm as j; j.generate(j.load({model!r}), 'Hi', max_new_tokens=8)"], ""
+    yield (
+        "the same, and a first `generate`",
+        ["-c", f"import jaxllm as j; j.generate(j.load({model!r}), 'Hi', max_new_tokens=8)"],
+        "",
+    )
     for size in 2000, 20_000:
-        yield f"`generate`, {size:,} characters in, 32 tokens out", command("generate", "--max-new-tokens", 32), TEXT[:size]
+        yield (
+            f"`generate`, {size:,} characters in, 32 tokens out",
+            command("generate", "--max-new-tokens", 32),
+            TEXT[:size],
+        )
     for count in 20, 200:
-        yield f"`generate --input`, {count} rows of 32 tokens", command("generate", "--input", "-", "--max-new-tokens", 32), rows(count)
+        yield (
+            f"`generate --input`, {count} rows of 32 tokens",
+            command("generate", "--input", "-", "--max-new-tokens", 32),
+            rows(count),
+        )
     for turns in 2, 20:
         yield f"`chat`, {turns} turns of 32 tokens", command("chat", "--max-new-tokens", 32), "Tell me more.\n" * turns
     for size in 10_000, 100_000:
         yield f"`score`, {size:,} characters", command("score", text(size)), ""
     for name, options in {"orbax": [], "hf": ["--format", "hf"], "int4": ["--quantize", "int4"]}.items():
         yield f"`convert` to {name}", ["-m", "jaxllm", "convert", model, str(folder / name), *options], ""
-        yield "`generate` from that, 1 token", ["-m", "jaxllm", "generate", "Hi", "-m", str(folder / name), "--max-new-tokens", "1"], ""
+        yield (
+            "`generate` from that, 1 token",
+            ["-m", "jaxllm", "generate", "Hi", "-m", str(folder / name), "--max-new-tokens", "1"],
+            "",
+        )
 
 
 if __name__ == "__main__":

@@ -170,7 +170,9 @@ def largest_new_array(compiled):
         aliased = set(map(int, re.findall(r"\{(\d+)\}: \(\d+, \{\}\)", one.line)))
         return dataclasses.replace(one, arrays=[x for i, x in enumerate(one.arrays) if i not in aliased]).nbytes
 
-    return max(new_bytes(one) for one in launches(compiled) if not re.search("scatter|update.slice", one.line.split()[0]))
+    return max(
+        new_bytes(one) for one in launches(compiled) if not re.search("scatter|update.slice", one.line.split()[0])
+    )
 
 
 def h100_step(config, cards=1, mode=None, batch=1, capacity=2048, kv_cache=None):

@@ -41,7 +41,11 @@ def test_an_h100_copies_no_cache_and_expands_no_weights(mode, batch):
     "changes, mode, batch",
     [
         ({"vocab": 301, "width": 328, "head_dim": 96, "norm": "layer", "activation": "gelu", "rope": None}, None, 2),
-        ({"head_dim": 256, "rope": jaxllm.Rope.plain(256), "qk_norm": True, "windows": (9,), "score_cap": 5}, "int4", 80),
+        (
+            {"head_dim": 256, "rope": jaxllm.Rope.plain(256), "qk_norm": True, "windows": (9,), "score_cap": 5},
+            "int4",
+            80,
+        ),
         ({"experts": Experts(4, 2, 256, True), "dtype": "float16"}, None, 1),
     ],
 )
@@ -69,7 +73,9 @@ def test_the_step_lowers_for_eight_tpus():
 
 @pytest.mark.slow
 def test_the_benchmark_prints_its_table(capsys):
-    accelerator.main("--models tiny --engines xla --batch 2 --context 32 --prompt 32 --rounds 1".split())
+    accelerator.main(
+        ["--models", "tiny", "--engines", "xla", "--batch", "2", "--context", "32", "--prompt", "32", "--rounds", "1"]
+    )
     _, _, row = capsys.readouterr().out.splitlines()
     model, engine, *rates, share = (cell.strip() for cell in row.strip("|").split("|"))
     assert (model, engine, len(rates), share[-1]) == ("tiny", "xla", 4, "%")

@@ -86,10 +86,16 @@ def test_bursts_that_start_ahead_of_the_host_change_no_answer(tiny, monkeypatch)
         pieces = stream(model, ids(5), **settings)
         heard = [piece.tokens for piece in itertools.islice(pieces, 9)]
         pieces.close()  # With a burst under way.
-        return [[result.tokens for result in batch] for batch in [[whole], *results]], heard, generate(model, ids(5), **settings).tokens
+        return (
+            [[result.tokens for result in batch] for batch in [[whole], *results]],
+            heard,
+            generate(model, ids(5), **settings).tokens,
+        )
 
     expected, ahead, advance = answers(False), [], Slots.advance
-    monkeypatch.setattr(Slots, "advance", lambda slots, *rest: (ahead.append(bool(slots.ahead)), advance(slots, *rest))[1])
+    monkeypatch.setattr(
+        Slots, "advance", lambda slots, *rest: (ahead.append(bool(slots.ahead)), advance(slots, *rest))[1]
+    )
     assert answers(True) == expected
     assert sum(ahead) > len(ahead) / 2
 

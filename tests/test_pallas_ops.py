@@ -34,7 +34,9 @@ def interpreted(monkeypatch):
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
     if not ON_HOPPER:
-        monkeypatch.setattr(plgpu, "kernel", functools.partial(plgpu.kernel, interpret=plgpu.InterpretGPUParams(detect_races=True)))
+        monkeypatch.setattr(
+            plgpu, "kernel", functools.partial(plgpu.kernel, interpret=plgpu.InterpretGPUParams(detect_races=True))
+        )
         for name in "griddepcontrol_wait", "griddepcontrol_launch_dependents":  # It runs one kernel at a time.
             monkeypatch.setattr(plgpu, name, lambda: None)
 
@@ -54,7 +56,9 @@ def by_kernels(function):
         slow(1, 960, 2, "float16", None, False, None),
     ],
 )
-def test_pallas_matvec_fuses_norm_bias_gate_and_residual(rng, interpreted, rows, inputs, outputs, dtype, activation, gated, kind):
+def test_pallas_matvec_fuses_norm_bias_gate_and_residual(
+    rng, interpreted, rows, inputs, outputs, dtype, activation, gated, kind
+):
     normal = functools.partial(rng.standard_normal, dtype=np.float32)
     matrices = tuple(matrix(rng, dtype, (outputs, inputs)) for _ in range(1 + gated))
     weights = Linear(matrices, tuple(normal(outputs) for _ in matrices), activation, dtype)

@@ -54,7 +54,8 @@ def pack_linear(weights: Linear, backend: Backend, pages: HugePages) -> Linear:
         matrix = run[0] if len(run) == 1 else jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=-2), *run)
         return Banded.create(matrix) if for_gpu and isinstance(matrix, Quantized) and len(matrix.shape) == 2 else matrix
 
-    biases, concatenate = iter(weights.biases or ()), np.concatenate if backend.linear.name == "numba" else jnp.concatenate
+    biases = iter(weights.biases or ())
+    concatenate = np.concatenate if backend.linear.name == "numba" else jnp.concatenate
     packed = weights.replace(
         matrices=tuple(map(join, runs)),
         biases=weights.biases and tuple(concatenate([next(biases) for _ in run]) for run in runs),

@@ -1,6 +1,7 @@
 """The layout of a quantised matrix that the GPU kernel reads, which `kernels_pallas.gpu.quantized` describes."""
 
 import collections
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +31,9 @@ class Banded(struct.PyTreeNode):
 
         tiles = jax.tree.map(tiled, matrix.replace(codes=join_planes(matrix.codes, matrix.bits)))
         codes = tiles.codes.reshape(*tiles.codes.shape[:2], -1, COLUMNS, BAND)
-        words = _joined([(word, codes[:, :, code].astype(jnp.uint32), at) for code, word, at in _pieces(matrix.bits)], 2)
+        words = _joined(
+            [(word, codes[:, :, code].astype(jnp.uint32), at) for code, word, at in _pieces(matrix.bits)], 2
+        )
         return Banded(tiles.replace(codes=jax.lax.collapse(words, 2, 4).swapaxes(2, 3)), matrix.shape)
 
     def __getitem__(self, rows: Int[Array, "*batch"]) -> Quantized:
@@ -58,7 +61,7 @@ def _pieces(bits: int) -> list[tuple[int, int, int]]:
 
 def _joined(pieces: list[tuple[int, UInt32[Array, "*shape"], int]], axis: int) -> UInt32[Array, "..."]:
     """Shifts each piece to the left, and stacks the sums of those with the same index."""
-    sums = collections.defaultdict(int)
+    sums: dict[int, Any] = collections.defaultdict(int)
     for index, piece, left in pieces:
         sums[index] |= piece << left if left >= 0 else piece >> -left
     return jnp.stack([sums[index] for index in range(len(sums))], axis)

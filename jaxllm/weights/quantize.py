@@ -46,7 +46,10 @@ def quantize(matrix: Float[np.ndarray, "*experts outputs inputs"], bits: int) ->
 @partial(jax.jit, static_argnames="bits")
 def _round(chunks: Float[Array, "chunks 32"], bits: int) -> tuple[UInt8[Array, "chunks _"], Float[Array, " chunks"]]:
     """Try each reach, fit a scale to its codes by least squares, and keep the scale that leaves the least error."""
-    zero, weights = 2 ** (bits - 1), chunks.T.astype(jnp.float32)  # Chunks along the vector lanes, so that no sum crosses lanes.
+    zero, weights = (
+        2 ** (bits - 1),
+        chunks.T.astype(jnp.float32),
+    )  # Chunks along the vector lanes, so that no sum crosses lanes.
 
     def codes_for(scale: Array) -> Array:
         return jnp.clip(jnp.round(weights * jnp.where(scale == 0, 0, 1 / scale)[None]), -zero, zero - 1)

@@ -92,7 +92,8 @@ def attention(
             return result
 
         for step in range(STAGES):
-            fetch(0, step), fetch(1, step)
+            fetch(0, step)
+            fetch(1, step)
         begins, ends = seen(first + plgpu.broadcasted_iota(jnp.int32, (QUERIES,), 0, layout=BY_QUERY))
         plgpu.barrier_wait(q_ready)
 
@@ -149,7 +150,7 @@ def _merge(
         peak = functools.reduce(jnp.maximum, logs)
         shares = [jnp.exp2(log - peak) for log in logs]
         total = sum(part.astype(jnp.float32) * share for part, share in zip(parts, shares, strict=True))
-        store(out_ref.at[sequence, head, row], (total / sum(shares)).astype(mixed.dtype))
+        store(out_ref.at[sequence, head, row], jnp.astype(total / sum(shares), mixed.dtype))
 
     out = jax.ShapeDtypeStruct((batch, kv_heads, rows, dim), mixed.dtype)
     return launch(merge, {"sequence": batch, "head": kv_heads, "row": rows}, out)(mixed, log_mass)

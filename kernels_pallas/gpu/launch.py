@@ -55,7 +55,7 @@ def store(ref: Any, value: Array) -> None:
         ref[...] = value
 
 
-def spread(vector: Array, shape: tuple[int, int], axis: int, layout: Any = plgpu.Layout.WGMMA) -> Array:
+def spread(vector: Array, shape: tuple[int, ...], axis: int, layout: Any = plgpu.Layout.WGMMA) -> Array:
     """Repeats a vector that runs along `axis`."""
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, [axis]), layout)
 

@@ -43,7 +43,9 @@ def matmul(x: Float[Array, "rows inputs"], matrix: Tiles, zero: int) -> Float32[
     share = pl.cdiv(tiles, max(BLOCKS // (bands * len(x) // own_rows), 1))
     splits, stages = pl.cdiv(tiles, share), min(STAGES if own_rows <= 32 else 2, share)
 
-    def matmul(x_ref: Any, refs: Tiles, out_ref: Any, *, x_tiles: Any, out_tile: Any, staged: Tiles, ready: Any) -> None:
+    def matmul(
+        x_ref: Any, refs: Tiles, out_ref: Any, *, x_tiles: Any, out_tile: Any, staged: Tiles, ready: Any
+    ) -> None:
         band, split, block = map(lax.axis_index, ("band", "split", "rows"))
         own = pl.ds(block * own_rows, own_rows)
         steps = jnp.minimum(share, tiles - split * share)

@@ -31,7 +31,9 @@ def attend(
 ) -> tuple[Float[Array, "batch time heads*dim"], LayerCache]:
     exists = (span.rows >= 0) & (span.rows < len(cache[0].data))  # A row whose slot does not is padding.
     spans = jnp.where(exists[None], jnp.stack([span.rows, span.starts, span.counts, span.prefixes]), 0)
-    q, cache = _write(qkv, heads, span, cache, spans) if _writes(heads, span) else _write_by_xla(qkv, heads, span, cache)
+    q, cache = (
+        _write(qkv, heads, span, cache, spans) if _writes(heads, span) else _write_by_xla(qkv, heads, span, cache)
+    )
     keys, values = (store.data.view(store.dtype) for store in cache)
     settings = {"group": qkv[0].size // qkv[1].size, "scale": heads.scale, "cap": heads.cap, "window": heads.window}
     mixed = attention.attention(q, keys, values, spans, time=span.time, **settings)
