@@ -77,7 +77,7 @@ def run(
     and ends the loop once all rows are done, unless devices would have to agree on that in every step.
     """
 
-    def step(index: Array, carry: Any) -> Any:
+    def step(index: Any, carry: Any) -> Any:
         cache, token, state, rollout = carry
         x, _, cache = extend(params, token[:, None], (~state.done).astype(jnp.int32), cache)
         return cache, *draw(params, logits_of(params, x[:, 0], ~state.done), sampling, state, rollout, index, allowed)

@@ -17,6 +17,8 @@ from jaxllm.weights.banded import Banded
 from jaxllm.weights.nodes import Heads, Linear, Norm
 from jaxllm.weights.quantize import quantize
 
+PALLAS = Choice("pallas")
+
 
 def self_check(config: Config) -> None:
     """Raises unless each kernel compiles and gives what its reference gives."""
@@ -36,7 +38,7 @@ def self_check(config: Config) -> None:
         products = [linear(x, Linear((one,), dtype="bfloat16", for_gpu=for_gpu), norm=norm) for one in matrices]
         return jnp.concatenate([*products, attend(qkv, heads, span, (store, store), backend)[0][0]], axis=1)
 
-    run, x, kernels = jax.jit(results, static_argnums=0), normal(1, config.width), Backend(*[Choice("pallas")] * 2)
+    run, x, kernels = jax.jit(results, static_argnums=0), normal(1, config.width), Backend(PALLAS, PALLAS)
     expected = run(Backend(), x, [matrix, coded], qkv, store)
     error = np.abs(np.asarray(run(kernels, x, [matrix, Banded.create(coded)], qkv, store)) - expected).max()
     if not error < 0.05:

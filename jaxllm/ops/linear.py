@@ -31,11 +31,11 @@ def linear(
     Rows that are not `live` may be skipped, and their results are then undefined.
     """
     matrix, *others = weights.matrices
-    bias, epilogue = weights.biases and weights.biases[0], (weights.activation, len(weights.outputs[0]) == 2, residual)
+    bias, gated = weights.biases and weights.biases[0], len(weights.outputs[0]) == 2
     if isinstance(matrix, Tiled) and not others:
-        return cpu.linear(x, matrix, weights.dtype, norm, bias, live, experts, *epilogue)
+        return cpu.linear(x, matrix, weights.dtype, norm, bias, live, experts, weights.activation, gated, residual)
     if weights.for_gpu and _gpu().fuses(x, matrix) and not others:
-        return _gpu().linear(x, matrix, norm, bias, experts, *epilogue)
+        return _gpu().linear(x, matrix, norm, bias, experts, weights.activation, gated, residual)
     results = projections(x, weights, norm=norm, live=live, experts=experts)
     y = activate(weights.activation, *results) if weights.activation else results[0]
     return y if residual is None else residual + y

@@ -64,9 +64,8 @@ def swizzled(*shape: int, dtype: Any) -> Any:
     """Shared memory for matrices, in the order that the tensor cores read and that spreads a column over the banks."""
     size = jnp.dtype(dtype).itemsize
     swizzle = plgpu.find_swizzle(8 * size * shape[-1])
-    return plgpu.SMEM(
-        shape, dtype, transforms=(plgpu.TilingTransform((8, swizzle // size)), plgpu.SwizzleTransform(swizzle))
-    )
+    order = plgpu.TilingTransform((8, swizzle // size)), plgpu.SwizzleTransform(swizzle)  # pyright: ignore[reportAbstractUsage]
+    return plgpu.SMEM(shape, dtype, transforms=order)
 
 
 def warp_layout(size: int) -> Any:
