@@ -40,6 +40,6 @@ if __name__ == "__main__":
     if not model.endswith(".gguf"):  # A folder spares transformers its calls to the hub.
         commands = {"transformers": ["-c", SCRIPT, str(models.locate(model)[0])], **commands}
     peaks = {name: [] for name in commands}
-    compare("To the first token", {n: lambda n=n: first_output(commands[n], peaks[n]) for n in commands})
+    compare("To the first token", {n: lambda n=n: first_output(commands[n], peaks[n]) for n in commands}, rounds=11)
     for name, sizes in peaks.items():
         print(f"{name} peaks at {sizes[0] / 1e9:.2f} GB in its first run, and {median(sizes) / 1e9:.2f} GB after")
