@@ -9,6 +9,7 @@ on the card. transformers runs with torch.compile, CUDA graphs and a static cach
 
 import argparse
 import dataclasses
+import functools
 import json
 import math
 import os
@@ -39,11 +40,11 @@ def jaxllm_engine(config, weights):
     keys = dict(zip(tensors, jax.random.split(jax.random.key(0), len(tensors)), strict=True))
     checkpoint = Checkpoint(config, lambda name: random_tensor(tensors[name], config, keys[name]), None, {}, None)
     options = {"bfloat16": {}, "xla": {"backend": "xla"}}.get(weights, {"quantize": weights})
-    model, by_shape = jaxllm.load(checkpoint, **options), {}
+    model = jaxllm.load(checkpoint, **options)
+    for_shape = functools.cache(lambda _: dataclasses.replace(model))  # Each task keeps its own slots.
 
     def generate(prompts, new):
-        own = by_shape.setdefault(prompts.shape, dataclasses.replace(model))  # Each task keeps its own slots.
-        jaxllm.generate(own, prompts, max_new_tokens=new, eos_token_id=[])
+        jaxllm.generate(for_shape(prompts.shape), prompts, max_new_tokens=new, eos_token_id=[])
 
     return generate, bytes_read(model.packed)
 
