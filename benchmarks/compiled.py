@@ -199,7 +199,7 @@ def main():
     print("Computed, not measured. Sizes are for one device, and counts for one token.\n")
     print("| model | weights | devices | weights and cache, GB | scratch, MB | launches | exchanges | exchanged, kB |")
     print("|---" * 8 + "|")
-    cases = [(name, mode, 1) for name in ("llama-3.2-1b", "llama-3-8b") for mode in (None, "int8", "int4")]
+    cases = [("llama-3-8b", None, 1), ("llama-3-8b", "int4", 1)]
     for name, mode, cards in [*cases, ("llama-3-70b", None, 4), ("llama-3-70b", None, 8)]:
         step = h100_step(MODELS[name], cards, mode, **options)
         memory, exchanges = step.memory_analysis(), collectives(step)

@@ -142,3 +142,11 @@ def test_pallas_kernels_pass_their_check_unless_one_is_wrong(interpreted, monkey
     monkeypatch.setattr("kernels_pallas.gpu.attention.LOG2_E", 0.5)
     with pytest.raises(RuntimeError, match="from the reference's"):
         gpu_check.self_check(Config(8, 256, 8, 1, 2, 1, 64, 64))
+
+
+@pytest.mark.parametrize("form", ["bfloat16", 4])
+def test_a_gradient_passes_weights_that_are_packed_for_the_pallas_kernels(rng, form):
+    weights = Linear(tuple(matrix(rng, form, (8, 256)) for _ in range(2)), None, "silu", "bfloat16")
+    gradient = jax.jit(jax.grad(lambda x, weights: linear(x, weights).sum()))
+    x = rng.standard_normal((1, 256), np.float32)
+    np.testing.assert_allclose(gradient(x, pack_linear(weights, PALLAS, None)), gradient(x, weights), atol=2e-3)

@@ -1,6 +1,7 @@
 """A chat template is the checkpoint's own program, and may do nothing but write a prompt."""
 
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -115,3 +116,30 @@ print(sandbox.run("{{ 1 + 1 }}", {})[1], sandbox._process.pid)
     answers, processes = zip(*map(str.split, output.splitlines()), strict=True)
     assert answers == ("2", "2") and len(set(processes)) == 2
     assert not any(psutil.pid_exists(int(process)) for process in processes)
+
+
+def test_neither_a_users_file_nor_a_fork_beside_a_busy_thread_stops_a_template(tmp_path):
+    (tmp_path / "resource.py").write_text("")
+    (script := tmp_path / "script.py").write_text("""
+import multiprocessing, threading
+from jaxllm.text.template import render
+
+def chat():
+    assert render("{{ 1 + 1 }}", {"tools": None}) == "2"
+
+def keep_chatting():
+    while not done.is_set():
+        chat()
+
+done = threading.Event()
+threading.Thread(target=keep_chatting).start()
+children = [multiprocessing.get_context("fork").Process(target=chat, daemon=True) for _ in range(3)]
+for child in children:
+    child.start()
+    child.join(20)
+done.set()
+assert [child.exitcode for child in children] == [0, 0, 0]
+""")
+    subprocess.run(
+        [sys.executable, script], env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}, check=True
+    )

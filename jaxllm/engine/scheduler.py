@@ -62,7 +62,8 @@ class Scheduler:
     def _step(self) -> None:
         involved = list(self.running.values())
         try:
-            if slots := self.slots if self.slots and self.slots.ahead else self._admit(involved):
+            is_ahead = self.slots and self.slots.ahead  # Nobody is admitted until that burst has been read.
+            if slots := self.slots if is_ahead else self._admit(involved):
                 if unfed := [slot for slot in slots.requests if slots.unfed(slot)]:
                     slots.feed(unfed)
                 self._decode(slots)

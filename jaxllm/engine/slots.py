@@ -113,7 +113,8 @@ class Slots:
     def advance(self, drafts: dict[int, list[int]], steps: int, again: bool = False) -> Rollout:
         """Decode these slots: for `steps` tokens, or, if any has a draft, for as far as that holds.
 
-        With `again`, the same burst starts once more while the host reads this one, and the next call gets it.
+        With `again`, the same burst starts once more while the host reads this one. The next call gets that
+        burst, whatever `steps` it asks for.
         """
         slots = list(drafts)
         burst = self.ahead or self._launch(slots, self._rows(drafts, steps))

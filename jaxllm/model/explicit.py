@@ -10,6 +10,7 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxllm.cache.kv import KVCache
+from jaxllm.model.packing import settled
 from jaxllm.model.params import Params
 from jaxllm.sharding import CACHE_AXES, Axes, automatic, sharding
 
@@ -22,8 +23,7 @@ def jit(function: Callable[..., Any], axes: Axes = ()) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def either(params: Params, *arguments: Any, **static: Any) -> Any:
-        if params.head.for_gpu:  # Those kernels read weights early, so what computes them has to end first.
-            params, arguments = jax.lax.optimization_barrier((params, arguments))
+        params, arguments = settled(params, arguments)
         return _call(functools.partial(function, **static), axes, params, *arguments)
 
     parameters = inspect.signature(function).parameters.values()

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from jaxllm.backend import Backend
 from jaxllm.model.params import Params
@@ -27,6 +28,14 @@ def pack(params: Params) -> Params:
 
 def unpack(params: Params) -> Params:
     return map_linears(unpack_linear, params)
+
+
+def settled(params: Params, inputs: Any) -> tuple[Params, Any]:
+    """The GPU kernels read weights early, so whatever computes or transposes them must end before `inputs` are used."""
+    if not params.head.for_gpu:
+        return params, inputs
+    in_order = jax.tree.map(lambda x: with_layout_constraint(x, Layout(tuple(range(x.ndim)))), params)
+    return jax.lax.optimization_barrier((in_order, inputs))
 
 
 def map_linears(function: Any, params: Params) -> Params:

@@ -1,5 +1,7 @@
 """`linear`: a norm, matrix products, biases, a gate and a residual."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,6 +19,23 @@ from jaxllm.weights.tiled import Tiled
 FEW_ROWS = 4  # Up to these, decoding a quantised matrix for each row is less work than writing it out once.
 
 
+def _differentiable(op: Callable[..., Any]) -> Callable[..., Any]:
+    """The GPU kernels have no derivatives, so a gradient takes XLA's way."""
+
+    @functools.wraps(op)
+    def either(x: Array, weights: Linear, **rest: Any) -> Any:
+        return by_kernels(x, weights, rest) if weights.for_gpu else op(x, weights, **rest)
+
+    def by_xla(x: Array, weights: Linear, rest: dict[str, Any]) -> Any:
+        plain = tuple(one[jnp.arange(one.shape[0])] if isinstance(one, Banded) else one for one in weights.matrices)
+        return op(x, weights.replace(matrices=plain, for_gpu=False), **rest)
+
+    by_kernels = jax.custom_jvp(lambda x, weights, rest: op(x, weights, **rest))
+    by_kernels.defjvp(functools.partial(jax.jvp, by_xla))
+    return either
+
+
+@_differentiable
 def linear(
     x: Float[Array, "*rows inputs"],
     weights: Linear,
@@ -41,6 +60,7 @@ def linear(
     return y if residual is None else residual + y
 
 
+@_differentiable
 def projections(
     x: Float[Array, "*rows inputs"],
     weights: Linear,

@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 MAX_SECONDS = 10.0  # Of processor time.
+# The child finds Jinja where this process does, but the standard library comes before any file of the user's.
+START = "import runpy, sys; sys.path += sys.argv[2:]; runpy.run_path(sys.argv[1], run_name='__main__')"
 
 
 def render(template: str, variables: dict[str, Any]) -> str:
@@ -34,6 +36,9 @@ class _Sandbox:
         self._process: Any = None
         self._turn = threading.RLock()
         atexit.register(self._stop)
+        # A fork would inherit a lock that another thread holds, and nobody there would release it.
+        release = self._turn.release
+        os.register_at_fork(before=self._turn.acquire, after_in_parent=release, after_in_child=release)
 
     def start(self) -> None:
         """Returns at once, so that the process can get ready while a model loads."""
@@ -41,8 +46,15 @@ class _Sandbox:
             if self._process is None or self._process.poll() is not None:  # After a fork too: it is not our child.
                 self._stop()
                 self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-S", Path(__file__).with_name("sandbox.py")],
-                    env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(os.path.isabs, map(str, sys.path)))},
+                    [
+                        sys.executable,
+                        "-P",
+                        "-S",
+                        "-c",
+                        START,
+                        Path(__file__).with_name("sandbox.py"),
+                        *map(str, sys.path),
+                    ],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.DEVNULL,

@@ -21,6 +21,7 @@ QUERIES = 64
 KEYS = 64  # In a tile. A cache's capacity is a multiple of this.
 STAGES = 2  # Tiles in shared memory.
 MAX_SPLITS = 16
+OF_KEYS, OF_VALUES = range(2)
 HIDDEN = -1e30  # A finite floor keeps a query that sees no key from turning into NaN.
 LOG2_E = math.log2(math.e)
 
@@ -73,14 +74,15 @@ def attention(
         low += split * share
         steps = jnp.where(first < count * group, jnp.minimum(high - low, share), 0)
 
-        def fetch(which: int, step: Array | int) -> None:
-            stage = which * STAGES + step % STAGES
-            source = stores[which].at[slot, head, pl.ds((low + step) * KEYS, KEYS)]
+        def fetch(kind: int, step: Array | int) -> None:
+            stage = kind * STAGES + step % STAGES
+            source = stores[kind].at[slot, head, pl.ds((low + step) * KEYS, KEYS)]
             pl.when(step < steps)(lambda: plgpu.copy_gmem_to_smem(source, kv_tiles.at[stage], ready.at[stage]))
 
-        def times(left: Any, which: int, step: Array) -> Array:
-            stage = which * STAGES + step % STAGES
-            right = kv_tiles.at[stage] if which else kv_tiles.at[stage].transpose((1, 0))
+        def times(left: Any, kind: int, step: Array) -> Array:
+            """Multiplies by this step's tile, and then asks for the next one that goes in its place."""
+            stage = kind * STAGES + step % STAGES
+            right = kv_tiles.at[stage] if kind == OF_VALUES else kv_tiles.at[stage].transpose((1, 0))
 
             def product(sums: Any) -> Array:
                 plgpu.wgmma(sums, left, right)
@@ -88,18 +90,18 @@ def attention(
 
             plgpu.barrier_wait(ready.at[stage])
             result = pl.run_scoped(product, plgpu.ACC((QUERIES, right.shape[1]), jnp.float32))
-            fetch(which, step + STAGES)
+            fetch(kind, step + STAGES)
             return result
 
         for step in range(STAGES):
-            fetch(0, step)
-            fetch(1, step)
+            fetch(OF_KEYS, step)
+            fetch(OF_VALUES, step)
         begins, ends = seen(first + plgpu.broadcasted_iota(jnp.int32, (QUERIES,), 0, layout=BY_QUERY))
         plgpu.barrier_wait(q_ready)
 
         def visit(step: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             mixed, before, mass = carry
-            scores = times(q_tile, 0, step)
+            scores = times(q_tile, OF_KEYS, step)
             scores = cap * LOG2_E * jnp.tanh(scores * (scale / cap)) if cap else scores * (scale * LOG2_E)
             key, base = plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=TILE), (low + step) * KEYS
             scores = jnp.where(key < spread(ends - base, scores.shape, 0), scores, HIDDEN)
@@ -107,7 +109,7 @@ def attention(
                 scores = jnp.where(key >= spread(begins - base, scores.shape, 0), scores, HIDDEN)
             peak = jnp.maximum(before, scores.max(1))
             shares, fade = jnp.exp2(scores - spread(peak, scores.shape, 0)), jnp.exp2(before - peak)
-            mixed = mixed * spread(fade, mixed.shape, 0) + times(shares.astype(q.dtype), 1, step)
+            mixed = mixed * spread(fade, mixed.shape, 0) + times(shares.astype(q.dtype), OF_VALUES, step)
             return mixed, peak, mass * fade + shares.sum(1)
 
         nothing = plgpu.layout_cast(jnp.zeros(QUERIES, jnp.float32), BY_QUERY)
@@ -123,7 +125,7 @@ def attention(
 
     mixed, log_mass = launch(
         attention,
-        {"tile": tiles, "sequence": batch, "split": splits, "head": kv_heads},
+        {"tile": tiles, "split": splits, "sequence": batch, "head": kv_heads},
         [
             jax.ShapeDtypeStruct((batch, kv_heads, splits, tiles * used, dim), q.dtype),
             jax.ShapeDtypeStruct((batch, kv_heads, splits, QUERIES), jnp.float32),

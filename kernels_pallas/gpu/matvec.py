@@ -42,8 +42,8 @@ def matvec(
     `experts` picks each row's matrix from the stack. Otherwise all rows share the first.
     """
     stack, parts, outputs, inputs = weights.shape
-    owned = math.gcd(outputs, pl.next_power_of_2(BLOCK_WEIGHTS // (parts * inputs) + 1) // 2 or 1, 16)
-    run = min(8, pl.next_power_of_2(inputs // THREADS + 1) // 2)  # Neighbouring inputs that a thread loads at once.
+    owned = math.gcd(outputs, _power_of_2(BLOCK_WEIGHTS // (parts * inputs), most=16))  # Outputs of a block.
+    run = _power_of_2(inputs // THREADS, most=8)  # Neighbouring inputs that a thread loads at once.
     width = THREADS * run
     tiling = plgpu.Tiling(((1, width), (32 * run,), (run,)))
     layout = plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
@@ -88,3 +88,8 @@ def matvec(
     out = jax.ShapeDtypeStruct((len(x), outputs), dtype)
     grid = {"block": outputs // owned} | ({} if experts is None else {"row": len(x)})
     return launch(matvec, grid, out)(x, weights, (experts, gain, bias, residual))
+
+
+def _power_of_2(size: int, most: int) -> int:
+    """The largest one up to both, and at least 1."""
+    return 1 << max(min(size, most), 1).bit_length() - 1
