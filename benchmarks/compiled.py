@@ -196,22 +196,21 @@ def main():
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--capacity", type=int, default=2048)
     options = vars(parser.parse_args())
-    print("Computed, not measured. Sizes are for one device, and counts for one token.\n")
-    print("| model | weights | devices | weights and cache, GB | scratch, MB | launches | exchanges | exchanged, kB |")
-    print("|---" * 8 + "|")
-    cases = [("llama-3-8b", None, 1), ("llama-3-8b", "int4", 1)]
-    for name, mode, cards in [*cases, ("llama-3-70b", None, 4), ("llama-3-70b", None, 8)]:
-        step = h100_step(MODELS[name], cards, mode, **options)
+    print("Llama-3-70B, computed and not measured. Sizes are for one device, and counts for one token.\n")
+    print("| weights | devices | weights and cache, GB | scratch, MB | launches | exchanges | exchanged, kB |")
+    print("|---" * 7 + "|")
+    for cards in 4, 8:
+        step = h100_step(MODELS["llama-3-70b"], cards, **options)
         memory, exchanges = step.memory_analysis(), collectives(step)
         print(
-            f"| {name} | {mode or 'bfloat16'} | {cards} H100 | {memory.argument_size_in_bytes / 1e9:.2f} "
+            f"| bfloat16 | {cards} H100 | {memory.argument_size_in_bytes / 1e9:.2f} "
             f"| {memory.temp_size_in_bytes / 1e6:.1f} | {len(launches(step))} | {len(exchanges)} "
             f"| {sum(one.nbytes for one in exchanges) / 1e3:,.0f} |",
             flush=True,
         )
     for mode in None, "int8":
         _, size = tpu_step(MODELS["llama-3-70b"], 8, mode, **options)
-        print(f"| llama-3-70b | {mode or 'bfloat16'} | 8 TPU v5e, lowered only | {size / 1e9:.2f} | | | | |")
+        print(f"| {mode or 'bfloat16'} | 8 TPU v5e, lowered only | {size / 1e9:.2f} | | | | |")
 
 
 if __name__ == "__main__":
