@@ -17,6 +17,7 @@ settings.load_profile("seeded")
 
 FIXTURES = Path(__file__).parent / "fixtures"
 TINY = FIXTURES / "families" / "llama"
+KERNELS = "numba" if jax.default_backend() == "cpu" else "pallas"  # The tuned back end of this machine.
 
 
 @pytest.fixture(scope="session")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from conftest import KERNELS
 
 import jaxllm
 from jaxllm.formats.families import FAMILIES, parse_config
@@ -31,14 +32,14 @@ def test_every_family_has_a_checkpoint():
     assert {parse_config(VARIANTS[name]["sparse"]).family for name in NAMES} == set(FAMILIES)
 
 
-@pytest.mark.parametrize("backend", ["xla", "numba"])
+@pytest.mark.parametrize("backend", ["xla", KERNELS])
 @pytest.mark.parametrize("name", NAMES)
 def test_whole_sequence_matches_transformers(name, backend):
     tokens, expected = reference(name)
     np.testing.assert_allclose(jaxllm.forward(load(ROOT / name, backend), tokens)[0], expected, atol=1e-3)
 
 
-@pytest.mark.parametrize("backend", [pytest.param("xla", marks=pytest.mark.slow), "numba"])
+@pytest.mark.parametrize("backend", [pytest.param("xla", marks=pytest.mark.slow), KERNELS])
 @pytest.mark.parametrize("name", [name for name in NAMES if name not in RENAMED])
 def test_cached_decoding_matches_transformers(name, backend):
     (tokens, expected), params = reference(name), load(ROOT / name, backend)
@@ -51,7 +52,7 @@ def test_cached_decoding_matches_transformers(name, backend):
     np.testing.assert_allclose(np.stack(steps), expected[PROMPT - 1 :], atol=1e-3)
 
 
-@pytest.mark.parametrize("backend", [pytest.param("xla", marks=pytest.mark.slow), "numba"])
+@pytest.mark.parametrize("backend", [pytest.param("xla", marks=pytest.mark.slow), KERNELS])
 @pytest.mark.parametrize(("name", "variant"), [(name, variant) for name in NAMES for variant in VARIANTS[name]])
 def test_other_configs_match_transformers(name, variant, backend, tmp_path):
     folder = shutil.copytree(ROOT / name, tmp_path / name)
@@ -96,7 +97,7 @@ def test_a_setting_that_cannot_be_followed_is_named(settings, named):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["xla", "numba"])
+@pytest.mark.parametrize("backend", ["xla", KERNELS])
 def test_real_gpt2_matches_transformers(backend):
     model, stored = jaxllm.load("openai-community/gpt2", backend=backend), np.load(ROOT / "real-gpt2.npz")
     assert model.tokenizer.encode(str(stored["text"])) == stored["tokens"].tolist()

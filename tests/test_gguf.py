@@ -8,6 +8,7 @@ import gguf
 import jax
 import numpy as np
 import pytest
+from conftest import KERNELS
 
 import jaxllm
 from jaxllm.formats.gguf import blocks, open_gguf
@@ -25,8 +26,8 @@ ROUNDED = [name for name in IDS["files"] if "-" in name]
 pytestmark = pytest.mark.filterwarnings("ignore:.*IQ4_NL tensors load as floats")
 
 
-def cases(names, quick_xla, quick_numba):
-    quick = {"xla": quick_xla, "numba": quick_numba}
+def cases(names, quick_xla, quick_kernels):
+    quick = {"xla": quick_xla, KERNELS: quick_kernels}
     return [
         pytest.param(name, backend, marks=() if name in quick[backend] else pytest.mark.slow)
         for backend in quick

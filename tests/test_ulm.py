@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from conftest import KERNELS
 
 import jaxllm
 from checkpoints.train_tiny_ulm import held_out, numbers, spell
@@ -88,7 +89,7 @@ def reference(weights, tokens, prompt):
     return norm(x, weights["params.lm.final_ln.scale"]) @ head + weights["params.lm.softmax.logits_ffn.bias.b"], x
 
 
-@pytest.mark.parametrize("backend", ["xla", "numba"])
+@pytest.mark.parametrize("backend", ["xla", KERNELS])
 @pytest.mark.parametrize("int8", [False, True])
 def test_logits_match_a_plain_reading(tmp_path, int8, backend):
     weights = write_folder(tmp_path, int8)
@@ -105,7 +106,7 @@ def test_logits_match_a_plain_reading(tmp_path, int8, backend):
             np.testing.assert_allclose(np.asarray(ours)[row, : len(tokens)], expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("backend", [pytest.param("xla", marks=pytest.mark.slow), "numba"])
+@pytest.mark.parametrize("backend", [pytest.param("xla", marks=pytest.mark.slow), KERNELS])
 def test_cached_decoding_matches_the_whole_sequence(tmp_path, backend):
     write_folder(tmp_path)
     params = jaxllm.load(tmp_path, backend=backend).packed

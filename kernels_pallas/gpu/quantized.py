@@ -21,7 +21,7 @@ OUTPUTS, INPUTS, COLUMNS = 64, 256, 8
 MAX_ROWS = 64  # In a block.
 STAGES = 3
 ONE = 0x3F800000  # The bits of 1.0.
-BLOCKS = 4 * MULTIPROCESSORS
+BLOCKS = 8 * MULTIPROCESSORS  # Three fit on each at once. More and shorter ones end more evenly.
 
 TILE, BY_OUTPUT = plgpu.Layout.WGMMA, plgpu.Layout.WGMMA.reduce(1)
 Factor = Float[Array, "bands tiles groups 64"]
