@@ -148,22 +148,29 @@ def chat(load):
     compare("The first token after 2,000 of history", {"warm": lambda: turn(False), "cold": lambda: turn(True)})
 
 
-def growth(load):
-    params, process, peak = load().packed, psutil.Process(), [0]
-    jaxllm.KVCache.create(params, 8, 2048).grow(4096, donate=True)  # Compiles.
-    cache = jax.block_until_ready(jaxllm.KVCache.create(params, 8, 2048))
-    others, layer, done = process.memory_info().rss - cache.nbytes, cache.nbytes / len(cache.layers), threading.Event()
+def with_peak(function):
+    """The function's result, and the most memory that was resident meanwhile."""
+    process, done = psutil.Process(), threading.Event()
+    sizes = [process.memory_info().rss]
 
     def watch():
         while not done.wait(0.0005):
-            peak[0] = max(peak[0], process.memory_info().rss - others)
+            sizes[0] = max(sizes[0], process.memory_info().rss)
 
     (watcher := threading.Thread(target=watch)).start()
-    grown = cache.grow(4096, donate=True)
+    result = function()
     done.set(), watcher.join()
-    print(
-        f"Growing to {grown.nbytes / 1e6:.0f} MB peaks at {peak[0] / 1e6:.0f} MB. An old layer is {layer / 1e6:.0f} MB."
-    )
+    return result, sizes[0]
+
+
+def growth(load):
+    params = load().packed
+    jaxllm.KVCache.create(params, 8, 2048).grow(4096, donate=True)  # Compiles.
+    cache = jax.block_until_ready(jaxllm.KVCache.create(params, 8, 2048))
+    others, layer = psutil.Process().memory_info().rss - cache.nbytes, cache.nbytes / len(cache.layers)
+    grown, peak = with_peak(lambda: cache.grow(4096, donate=True))
+    peak -= others
+    print(f"Growing to {grown.nbytes / 1e6:.0f} MB peaks at {peak / 1e6:.0f} MB. An old layer is {layer / 1e6:.0f} MB.")
 
 
 def scale(load):
@@ -176,9 +183,12 @@ def scale(load):
         "stop strings": (100, lambda n: jaxllm.generate(model, ids(4), **exactly(64), stop=[f"<{i}>" for i in ids(n)])),
     }
     for name, (size, job) in jobs.items():
-        job(size)
+        model.scheduler.slots = None
+        _, before = with_peak(functools.partial(job, size))
         small, large = seconds(job, size), seconds(job, 10 * size)
-        print(f"{size:,} {name}: {small:.2f} s. {10 * size:,}: {large:.2f} s, {large / small:.1f}×", flush=True)
+        _, after = with_peak(functools.partial(job, 10 * size))  # Apart, since watching takes time.
+        print(f"{size:,} {name}: {small:.2f} s. {10 * size:,}: {large:.2f} s, {large / small:.1f}×")
+        print(f"  The peak goes from {before / 1e9:.2f} to {after / 1e9:.2f} GB", flush=True)
 
 
 FEATURES = {f.__name__: f for f in (capacity, interfaces, schema, int8_cache, beams, chat, growth, scale)}
