@@ -1,18 +1,16 @@
 """The Pallas samplers compile and shard. test_sampling_backends.py checks what they draw."""
 
 import importlib.util
-import mmap
 from functools import partial
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental import topologies
 from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import AbstractDevice, AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from benchmarks.compiled import h100s as described_h100s
 from jaxllm.backend import Backend, Choice
 from jaxllm.ops.sample import pallas_draw, sample, self_check
 from jaxllm.sampling import SamplerState, Sampling, reference
@@ -58,16 +56,12 @@ def test_pallas_tpu_refuses_a_vocabulary_that_overflows_vmem():
 
 
 def h100s(count):
-    """Cards to compile for, from the description that the CUDA plugin carries."""
-    if not (importlib.util.find_spec("jax_plugins") and (spec := importlib.util.find_spec("jax_plugins.xla_cuda13"))):
+    if not (importlib.util.find_spec("jax_plugins") and importlib.util.find_spec("jax_plugins.xla_cuda13")):
         pytest.skip("needs the CUDA 13 plugin")
-    last_line = b'device_description_str: "NVIDIA H100 80GB HBM3"\n'
-    plugin = Path(spec.origin).with_name("xla_cuda_plugin.so")
-    with plugin.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as binary:
-        if (end := binary.find(last_line)) < 0:
-            pytest.skip("this CUDA plugin carries no description of an H100")
-        description = binary[binary.rfind(b"gpu_device_info {", 0, end) : end + len(last_line)].decode()
-    return topologies.get_topology_desc("h100", "cuda", target_config=description, topology=f"1x1x{count}").devices
+    try:
+        return described_h100s(count).devices
+    except LookupError as error:
+        pytest.skip(str(error))
 
 
 def compile_for_h100(cards, batch, vocab, dtype):

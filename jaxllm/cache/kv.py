@@ -18,11 +18,11 @@ from jaxllm.cache.table import claim, own_slots
 from jaxllm.config import Config
 from jaxllm.sharding import CACHE_AXES, sharding
 from jaxllm.weights.tiled import LANES, tile_count
+from kernels_pallas.gpu.tiles import KEYS as GPU_TILE
 
 # "tokens" stores a token's key in one run. "tiles" transposes keys and pads values for the CPU kernel's vectors.
 Layout = Literal["tokens", "tiles"]
 LayerCache = tuple[Store, Store]
-GPU_TILE = 64  # The GPU kernel reads whole tiles of tokens.
 
 
 class Described(Protocol):

@@ -99,7 +99,7 @@ def _search_together(scheduler: Scheduler, searches: list[Search]) -> None:
             break
         cache, rows = cache.grow(capacity(step), donate=True), _rows(by_leader, slot_count, step)
         cache, state, found = programs.advance_beams(slots.flat, cache, state, slots.sampling(), rows, count=count)
-        found = jax.tree.map(np.asarray, found)
+        found = jax.device_get(found)
         for leader, search in by_leader.items():
             if search.open:
                 search.update(jax.tree.map(itemgetter(slice(leader, leader + width)), found))

@@ -9,12 +9,11 @@ from jaxtyping import Array, Int, UInt32
 
 import jaxllm.pytree as struct
 from jaxllm.weights.quantized import Quantized, cut_planes, join_planes
-
-BAND, TILE, COLUMNS = 64, 256, 8  # The outputs and the inputs of a tile, and the columns of words that hold its codes.
+from kernels_pallas.gpu.tiles import COLUMNS, INPUTS, OUTPUTS
 
 
 class Banded(struct.PyTreeNode):
-    """Codes are `[bands, tiles, BAND, words]` words, and each factor is `[bands, tiles, groups, BAND]`."""
+    """Codes are `[bands, tiles, OUTPUTS, words]`, and each factor is `[bands, tiles, groups, OUTPUTS]`."""
 
     tiles: Quantized
     shape: tuple[int, ...] = struct.field(pytree_node=False)
@@ -25,12 +24,12 @@ class Banded(struct.PyTreeNode):
         outputs, inputs = matrix.shape[0], matrix.shape[1] + matrix.padding
 
         def tiled(part: Array) -> Array:
-            per_tile = part.shape[1] * TILE // inputs
-            part = jnp.pad(part, ((0, -outputs % BAND), (0, -part.shape[1] % per_tile)))
-            return part.reshape(len(part) // BAND, BAND, -1, per_tile).transpose(0, 2, 3, 1)
+            per_tile = part.shape[1] * INPUTS // inputs
+            part = jnp.pad(part, ((0, -outputs % OUTPUTS), (0, -part.shape[1] % per_tile)))
+            return part.reshape(len(part) // OUTPUTS, OUTPUTS, -1, per_tile).transpose(0, 2, 3, 1)
 
         tiles = jax.tree.map(tiled, matrix.replace(codes=join_planes(matrix.codes, matrix.bits)))
-        codes = tiles.codes.reshape(*tiles.codes.shape[:2], -1, COLUMNS, BAND)
+        codes = tiles.codes.reshape(*tiles.codes.shape[:2], -1, COLUMNS, OUTPUTS)
         words = _joined(
             [(word, codes[:, :, code].astype(jnp.uint32), at) for code, word, at in _pieces(matrix.bits)], 2
         )
@@ -39,7 +38,7 @@ class Banded(struct.PyTreeNode):
     def __getitem__(self, rows: Int[Array, "*batch"]) -> Quantized:
         """Stored rows in their plain form."""
         bits, inputs = self.tiles.bits, self.shape[1] + self.tiles.padding
-        band, row = jnp.divmod(rows.ravel(), BAND)
+        band, row = jnp.divmod(rows.ravel(), OUTPUTS)
         picked = jax.tree.map(lambda part: part[band, :, :, row], self.tiles.replace(codes=None))
         words = self.tiles.codes[band, :, row].reshape(len(row), -1, bits, COLUMNS)
         codes = _joined([(code, words[:, :, word], -at) for code, word, at in _pieces(bits)], 2) & (2**bits - 1)
@@ -47,7 +46,7 @@ class Banded(struct.PyTreeNode):
 
         def plain(part: Array) -> Array:
             tiles, part = part.shape[1], part.reshape(*rows.shape, -1)
-            return part[..., : part.shape[-1] * inputs // (tiles * TILE)]
+            return part[..., : part.shape[-1] * inputs // (tiles * INPUTS)]
 
         matrix = jax.tree.map(plain, picked)
         return matrix.replace(codes=cut_planes(matrix.codes, bits))
@@ -55,7 +54,7 @@ class Banded(struct.PyTreeNode):
 
 def _pieces(bits: int) -> list[tuple[int, int, int]]:
     """Each code of a column, a word that holds some of it, and the bit of that word where it starts."""
-    places = ((code, word, code * bits - 32 * word) for code in range(TILE // COLUMNS) for word in range(bits))
+    places = ((code, word, code * bits - 32 * word) for code in range(INPUTS // COLUMNS) for word in range(bits))
     return [(code, word, start) for code, word, start in places if -bits < start < 32]
 
 

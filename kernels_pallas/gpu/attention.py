@@ -16,9 +16,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32, Int32
 
 from kernels_pallas.gpu.launch import MULTIPROCESSORS, await_inputs, launch, load, spread, store, swizzled, warp_layout
+from kernels_pallas.gpu.tiles import KEYS
 
 QUERIES = 64
-KEYS = 64  # In a tile. A cache's capacity is a multiple of this.
 STAGES = 2  # Tiles in shared memory.
 MAX_SPLITS = 16
 OF_KEYS, OF_VALUES = range(2)

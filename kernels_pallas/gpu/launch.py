@@ -15,10 +15,8 @@ MULTIPROCESSORS = 132  # Of an H100. Work is cut to fill this many; other cards 
 LANE = plgpu.LoweringSemantics.Lane  # Layouts are spelt out. Having them inferred takes seconds for each program.
 
 
-def launch(
-    body: Callable[..., None], grid: dict[str, int], out_type: Any, *, exact: bool = False, **scratch: Any
-) -> Callable[..., Any]:
-    """A kernel that may start while the one before it still runs. Unless `exact`, `exp` and its kin are approximate.
+def launch(body: Callable[..., None], grid: dict[str, int], out_type: Any, **scratch: Any) -> Callable[..., Any]:
+    """A kernel that may start while the one before it still runs. In it, `exp` and its kin are approximate.
 
     Until it calls `await_inputs`, it may read weights and nothing else, and write nothing outside its block.
     """
@@ -35,7 +33,7 @@ def launch(
         grid=tuple(grid.values()),
         grid_names=tuple(grid),
         kernel_name=body.__name__,
-        compiler_params=plgpu.CompilerParams(lowering_semantics=LANE, approx_math=not exact),
+        compiler_params=plgpu.CompilerParams(lowering_semantics=LANE, approx_math=True),
     )
 
 

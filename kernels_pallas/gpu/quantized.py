@@ -16,8 +16,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32, UInt32
 
 from kernels_pallas.gpu.launch import MULTIPROCESSORS, await_inputs, launch, load, spread, store, swizzled
+from kernels_pallas.gpu.tiles import COLUMNS, INPUTS, OUTPUTS
 
-OUTPUTS, INPUTS, COLUMNS = 64, 256, 8
 MAX_ROWS = 64  # In a block.
 STAGES = 3
 ONE = 0x3F800000  # The bits of 1.0.
