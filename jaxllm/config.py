@@ -22,6 +22,11 @@ class Rope:
     long_frequencies: tuple[float, ...] | None = None  # LongRoPE: for a sequence longer than `long_after`.
     long_after: int = 0
 
+    def __post_init__(self) -> None:
+        if self.long_frequencies == self.frequencies:  # Nothing changes at that length, whichever file said so.
+            object.__setattr__(self, "long_frequencies", None)
+            object.__setattr__(self, "long_after", 0)
+
     def check_unchanged(self, shortest: int, longest: int) -> None:
         """For callers that cannot turn their cached keys anew."""
         if self.long_frequencies and shortest <= self.long_after < longest:

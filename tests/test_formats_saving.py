@@ -278,3 +278,20 @@ def test_two_processes_save_together(tmp_path, monkeypatch):
             process.kill()
     for format in "orbax", "hf":
         assert contents(open_checkpoint(tmp_path / format)) == contents(family("llama"))
+
+
+def test_a_manifest_with_equal_longrope_lists_still_exports(tmp_path):
+    jaxllm.save(jaxllm.load(FAMILIES / "llama", backend="xla"), tmp_path / "saved")
+    manifest = json.loads((path := tmp_path / "saved" / "jaxllm.json").read_text())
+    rope = manifest["config"]["rope"]
+    rope |= {"long_frequencies": rope["frequencies"], "long_after": 16}
+    path.write_text(json.dumps(manifest))
+    jaxllm.save(jaxllm.load(tmp_path / "saved", backend="xla"), tmp_path / "hf", format="hf")
+    assert jaxllm.load(tmp_path / "hf", backend="xla").config.rope.frequencies == tuple(rope["frequencies"])
+
+
+def test_a_config_saved_as_utf16_reads_like_a_clean_one(tmp_path):
+    clean = FAMILIES / "gpt2"
+    folder = shutil.copytree(clean, tmp_path / "model")
+    (folder / "config.json").write_text((clean / "config.json").read_text(), encoding="utf-16")
+    assert open_checkpoint(folder).config == open_checkpoint(clean).config

@@ -15,21 +15,25 @@ MAX_HEAD_DIM = 4096
 MAX_EXPERTS = 4096
 
 
-def read_text(path: Path) -> str:
+def _readable(path: Path) -> Path:
     if not path.is_file():
         raise FileNotFoundError(f"{path} is missing. Download or copy the model again.")
     if path.stat().st_size > MAX_TEXT_BYTES:
         raise ValueError(f"{path} is over the limit of {MAX_TEXT_BYTES:,} bytes for a text file. Fetch it again.")
+    return path
+
+
+def read_text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return _readable(path).read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise ValueError(f"{path} is cut short or is not UTF-8. Repair it, or fetch it again.") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    text = read_text(path)
+    stored = _readable(path).read_bytes()
     try:
-        values = json.loads(text)
+        values = json.loads(stored)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON ({error}). Repair it, or fetch it again.") from None
     if not isinstance(values, dict):

@@ -95,10 +95,8 @@ def _longrope(settings: Fields, plain: Frequencies) -> Rope:
         _rope(plain / np.array(settings.numbers(key, len(plain)), np.float32)).frequencies
         for key in ("short_factor", "long_factor")
     )
-    scale = settings.number(
-        "attention_factor", math.sqrt(1 + math.log(max(_stretch(settings), 1), _original(settings)))
-    )
-    return Rope(short, scale) if long == short else Rope(short, scale, long, _original(settings))
+    scale = math.sqrt(1 + math.log(max(_stretch(settings), 1), _original(settings)))
+    return Rope(short, settings.number("attention_factor", scale), long, _original(settings))
 
 
 # Dynamic scaling starts past `max_position_embeddings`, which is where the context ends.
