@@ -8,7 +8,6 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 ORDER = [
     "folders",
-    "pytree",
     "config",
     "backend",
     "sharding",

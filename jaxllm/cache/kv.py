@@ -5,12 +5,12 @@ from typing import Any, Literal, Protocol
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax.core import Tracer
 from jax.sharding import NamedSharding
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int
 
-import jaxllm.pytree as struct
 from jaxllm.backend import Backend
 from jaxllm.cache.span import Span
 from jaxllm.cache.store import STORED, Store

@@ -1,9 +1,8 @@
 """Where one call's tokens sit in their sequences."""
 
 import jax.numpy as jnp
+from flax import struct
 from jaxtyping import Array, Bool, Int
-
-import jaxllm.pytree as struct
 
 
 class Span(struct.PyTreeNode):

@@ -2,9 +2,9 @@
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jaxtyping import Array, Float, UInt32
 
-import jaxllm.pytree as struct
 from jaxllm.backend import CacheType
 from jaxllm.cache.span import Span
 from jaxllm.layers import Affine

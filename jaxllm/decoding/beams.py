@@ -2,9 +2,9 @@
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-import jaxllm.pytree as struct
 from jaxllm.cache.kv import KVCache
 from jaxllm.decoding.steps import Lengths, extend
 from jaxllm.model.decoder import logits_of

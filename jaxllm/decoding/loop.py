@@ -6,10 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax.core import Tracer
 from jaxtyping import Array, Float, Int
 
-import jaxllm.pytree as struct
 from jaxllm.cache.kv import KVCache
 from jaxllm.decoding.steps import Lengths, Tokens, checked, extend, prefill
 from jaxllm.model import explicit

@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jaxtyping import Array, Int
 
-import jaxllm.pytree as struct
 from jaxllm.backend import Backend
 from jaxllm.cache.kv import KVCache
 from jaxllm.config import Config

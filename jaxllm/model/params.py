@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jaxtyping import Array, Float
 
-import jaxllm.pytree as struct
 from jaxllm.backend import Backend
 from jaxllm.config import Activation, Config
 from jaxllm.weights.nodes import Heads, Linear, Norm

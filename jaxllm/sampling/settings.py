@@ -5,10 +5,10 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 from jax.core import Tracer
 from jaxtyping import Array, Bool, Float32, Int32, UInt32
 
-import jaxllm.pytree as struct
 from jaxllm.sampling.limits import BIAS, SETTINGS, check_count, id_limits, is_traced, listed, per_row
 from jaxllm.sampling.seeds import seed_words
 

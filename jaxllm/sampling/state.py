@@ -2,9 +2,9 @@
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jaxtyping import Array, Bool, Float32, Int, Int32, UInt16
 
-import jaxllm.pytree as struct
 from jaxllm.sampling.settings import Sampling
 from kernels_pallas.scores import IN_PROMPT, MAX_COUNT
 

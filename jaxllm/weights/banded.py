@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jaxtyping import Array, Int, UInt32
 
-import jaxllm.pytree as struct
 from jaxllm.weights.quantized import Quantized, cut_planes, join_planes
 from kernels_pallas.gpu.tiles import COLUMNS, INPUTS, OUTPUTS
 

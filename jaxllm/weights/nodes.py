@@ -1,9 +1,9 @@
 """The nodes of the parameter tree: weights that an op takes together."""
 
 import jax
+from flax import struct
 from jaxtyping import Array, Float
 
-import jaxllm.pytree as struct
 from jaxllm.config import Activation, FloatType, NormKind, Rope
 from jaxllm.weights.banded import Banded
 from jaxllm.weights.quantized import Matrix

@@ -5,9 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 from jaxtyping import Array, Float, Int8, UInt8
-
-import jaxllm.pytree as struct
 
 CHUNK = 32  # Inputs whose codes are stored together.
 PLANES = {4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}  # The widths that a code is cut into, low bits first.

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 from jaxtyping import Array, Int
 
-import jaxllm.pytree as struct
 from jaxllm.weights.quantized import Matrix, Quantized
 
 LANES = 32
