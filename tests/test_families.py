@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +15,10 @@ from jaxllm.formats.families import FAMILIES, parse_config
 ROOT = Path(__file__).parent / "fixtures" / "families"
 NAMES = sorted(path.name for path in ROOT.iterdir() if path.is_dir())
 VARIANTS = {name: json.loads((ROOT / name / "variants.json").read_text()) for name in NAMES}
+EDITS = json.loads((ROOT / "edits.json").read_text())
 PROMPT = 19  # Past the original contexts, so that LongRoPE uses the same frequencies as for the whole sequence.
 # These differ from another folder only in how their files name things.
-RENAMED = ("gemma3-multimodal", "qwen3-moe-stacked")
+RENAMED = ("gemma3-multimodal", "qwen3-moe-stacked", "ministral")
 
 
 def reference(name, variant="logits"):
@@ -67,6 +69,26 @@ def test_absent_keys_take_the_defaults_of_transformers(model_type):
     assert parse_config({"model_type": model_type}) == parse_config(written)
 
 
+def parse_edited(name, edit):
+    """What decides the logits, or None if the config is refused."""
+    hf_config = VARIANTS[name]["sparse"]
+    if "text_config" in hf_config:
+        edit = {"text_config": hf_config["text_config"] | edit}
+    try:
+        return replace(parse_config(hf_config | edit), context=0)
+    except ValueError:
+        return None
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_key_has_an_effect_exactly_where_it_has_one_in_transformers(name):
+    plain, change, keep = parse_edited(name, {}), EDITS[name]["change"], EDITS[name]["keep"]
+    assert change and keep
+    ignored = [key for key in change if parse_edited(name, {key: change[key]}) == plain]
+    wrongly_applied = [key for key in keep if parse_edited(name, {key: keep[key]}) not in (plain, None)]
+    assert (ignored, wrongly_applied) == ([], [])
+
+
 def test_yarn_lengthens_the_context():
     yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
     assert parse_config({"model_type": "qwen2", "rope_scaling": yarn}).context == 131072
@@ -84,6 +106,11 @@ def test_yarn_lengthens_the_context():
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"num_key_value_heads": 5}, "num_key_value_heads"),
         ({"head_dim": 7}, "pairs"),
+        ({"configuration_files": ["config.5.0.0.json"]}, "configuration_files"),
+        (
+            {"model_type": "gemma3_text", "rope_parameters": {"sliding_attention": {"partial_rotary_factor": 0.5}}},
+            "partial_rotary_factor",
+        ),
         ({"is_causal": False}, "is_causal"),
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ({"model_type": "gemma2", "layer_types": ["chunked_attention"] * 26}, "layer_types"),

@@ -1,6 +1,7 @@
 """Opening Hugging Face folders, whole and damaged."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 from jaxllm.formats import open_checkpoint
 from jaxllm.formats.checkpoint import Lazy
+from jaxllm.model.params import specs
 
 FAMILIES = Path(__file__).parent / "fixtures" / "families"
 EMBEDDING, HEAD, KEYS = "model.embed_tokens.weight", "lm_head.weight", "model.layers.1.self_attn.k_proj.weight"
@@ -119,6 +121,56 @@ def test_a_wrong_tensor_is_named(folder, changes, message):
 def test_old_buffers_are_ignored(folder):
     edit(folder / "model.safetensors", **{"model.layers.0.self_attn.rotary_emb.inv_freq": np.zeros(3, np.float32)})
     assert open_checkpoint(folder).config.layers == 2
+
+
+def assert_is_the_llama(folder):
+    found, expected = open_checkpoint(folder), open_checkpoint(FAMILIES / "llama")
+    assert found.config == expected.config
+    for name in specs(expected.config):
+        np.testing.assert_array_equal(found.read(name), expected.read(name))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "wrapped"),
+    [
+        ("^", "_orig_mod."),
+        ("^", "module._orig_mod."),
+        ("^", "pretrained_model."),
+        ("^", "_forward_module.model."),
+        (r"layers\.\d\.", r"\g<0>_fsdp_wrapped_module._checkpoint_wrapped_module._orig_mod."),
+    ],
+)
+def test_a_trainers_wrappers_and_value_head_are_passed_over(folder, pattern, wrapped):
+    tensors = load_file(folder / "model.safetensors") | {"v_head.summary.weight": np.ones((1, 36), np.float32)}
+    save_file({re.sub(pattern, wrapped, name): value for name, value in tensors.items()}, folder / "model.safetensors")
+    assert_is_the_llama(folder)
+
+
+def test_the_config_may_name_the_weights(folder):
+    shutil.copy(folder / "model.safetensors", folder / "tuned.safetensors")
+    edit(folder / "model.safetensors", **{KEYS: np.zeros((12, 36), np.float32)})
+    edit(folder / "config.json", transformers_weights="tuned.safetensors")
+    assert_is_the_llama(folder)
+    edit(folder / "config.json", transformers_weights="../tuned.safetensors")
+    with pytest.raises(ValueError, match=r"transformers_weights.*inside its folder"):
+        open_checkpoint(folder)
+
+
+@pytest.mark.parametrize("base", [True, False])
+@pytest.mark.parametrize("file", ["adapter_config.json", "adapter_model.safetensors"])
+def test_an_adapter_is_refused(folder, file, base):
+    target = folder if base else folder / "adapter"
+    target.mkdir(exist_ok=True)
+    (target / file).touch()
+    with pytest.raises(ValueError, match=f"peft adapter .{file}.*merge_and_unload"):
+        open_checkpoint(target)
+
+
+def test_an_adapter_among_the_weights_is_refused(folder):
+    factor = "base_model.model." + KEYS.replace("weight", "lora_A.default.weight")
+    edit(folder / "model.safetensors", **{factor: np.ones((2, 36), np.float32)})
+    with pytest.raises(ValueError, match=r"peft adapter.*lora_A"):
+        open_checkpoint(folder)
 
 
 @pytest.mark.parametrize("file", ["model.safetensors", "config.json", "generation_config.json", "tokenizer.json"])

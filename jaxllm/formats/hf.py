@@ -10,23 +10,27 @@ from typing import Any
 import numpy as np
 
 from jaxllm.config import Config
+from jaxllm.formats.adapters import refuse_peft_tensors
 from jaxllm.formats.checkpoint import FLOATS, Checkpoint, Lazy, with_tokens
 from jaxllm.formats.families import FAMILIES, parse_config, text_config
 from jaxllm.formats.families.places import Place, places
 from jaxllm.formats.fields import Fields, read_json
 from jaxllm.formats.generation_config import parse_defaults
-from jaxllm.formats.safetensors import Stored, read_header, weight_files
+from jaxllm.formats.safetensors import Stored, read_header, weight_files, weights_entry
 from jaxllm.formats.tokenizer_files import load_tokenizer
 
-# The modules that wrap the decoder differ between classes and versions of transformers.
-_WRAPPERS = re.compile(r"^((model|transformer|language_model)\.)+")
-# Buffers that old versions saved, and the image half of a multimodal model.
-_UNUSED = re.compile(r"(rotary_emb\.inv_freq|\.attn\.(masked_)?bias)$|^(vision_tower|multi_modal_projector)\.")
+# The modules that wrap the decoder differ between classes and versions of transformers, and trainers add their own.
+_WRAPPERS = re.compile(r"^((model|transformer|language_model|module|base_model|pretrained_model)\.)+")
+# torch.compile, FSDP, activation checkpointing and Lightning can wrap a module at any depth.
+_INNER_WRAPPERS = re.compile(r"\b_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module|forward_module)\.")
+_OLD_BUFFERS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
+# The image half of a multimodal model, and heads that only training uses.
+_OTHER_PARTS = ("vision_tower.", "multi_modal_projector.", "v_head.", "value_head.", "multiple_choice_head.")
 
 
 def open_hf(folder: Path) -> Checkpoint:
     hf_config = read_json(folder / "config.json")
-    config, stored = parse_config(hf_config), _stored_tensors(folder)
+    config, stored = parse_config(hf_config), _stored_tensors(folder, hf_config)
     config = _settle_tie(config, stored)
     layout = places(config, stacked_experts=any(name.endswith("experts.gate_up_proj") for name in stored))
     _check(layout, stored, folder)
@@ -49,15 +53,17 @@ def open_hf(folder: Path) -> Checkpoint:
     )
 
 
-def _stored_tensors(folder: Path) -> dict[str, Stored]:
+def _stored_tensors(folder: Path, hf_config: dict[str, Any]) -> dict[str, Stored]:
+    entry = weights_entry(hf_config, {path.name for path in folder.iterdir() if path.is_file()})
     stored = {}
-    for file in weight_files(folder):
+    for file in weight_files(folder, entry):
         for full_name, tensor in read_header(folder / file).items():
-            name = _WRAPPERS.sub("", full_name)
+            name = _WRAPPERS.sub("", _INNER_WRAPPERS.sub("", full_name))
             if name in stored:
                 raise ValueError(f"{folder} holds the tensor {name!r:.200} twice. Download the model again.")
-            if not _UNUSED.search(name):
+            if not name.endswith(_OLD_BUFFERS) and not name.startswith(_OTHER_PARTS):
                 stored[name] = tensor
+    refuse_peft_tensors(folder, stored)
     return stored
 
 

@@ -4,6 +4,7 @@ import re
 from os import PathLike
 from pathlib import Path
 
+from jaxllm.formats.adapters import refuse_peft_files
 from jaxllm.formats.checkpoint import Checkpoint
 from jaxllm.formats.hf import open_hf
 from jaxllm.formats.saved import read_manifest
@@ -28,6 +29,7 @@ def open_checkpoint(source: str | PathLike, revision: str | None = None, max_con
 
     if path.is_file():
         return _open_file(path)
+    refuse_peft_files(source, (file.name for file in path.iterdir()))
     manifest = read_manifest(path)
     if manifest and manifest.get("format") != "hf":
         from jaxllm.formats.orbax import open_orbax

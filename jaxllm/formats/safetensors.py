@@ -2,9 +2,10 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -29,14 +30,25 @@ class Stored:
         return np.asarray(np.memmap(self.path, FLOATS[self.type], "r", self.offset, self.shape))
 
 
-def weight_files(folder: Path) -> list[str]:
-    """The names of a folder's safetensors files. As in transformers, a single file wins over an index."""
-    if (folder / SINGLE).is_file() or not (folder / INDEX).is_file():
-        return [SINGLE]
-    names = Fields(read_json(folder / INDEX)).section("weight_map").values()
+def weights_entry(hf_config: dict[str, Any], files: Container[str]) -> str:
+    """The one file of weights, or the index of several. As in transformers, a single file wins over an index."""
+    fields = Fields(hf_config)
+    if not fields.has("transformers_weights"):
+        return INDEX if INDEX in files and SINGLE not in files else SINGLE
+    name = fields["transformers_weights"]
+    if not is_inside(name) or not name.endswith((".safetensors", ".safetensors.index.json")):
+        fields.refuse("transformers_weights", "a safetensors file or index inside its folder")
+    return name
+
+
+def weight_files(folder: Path, entry: str) -> list[str]:
+    """The names of the safetensors files that `weights_entry` stands for."""
+    if entry.endswith(".safetensors"):
+        return [entry]
+    names = Fields(read_json(folder / entry)).section("weight_map").values()
     for name in names:
         if not is_inside(name):
-            raise ValueError(f"{folder / INDEX} names the shard {name!r:.80}, which is not a file inside its folder.")
+            raise ValueError(f"{folder / entry} names the shard {name!r:.80}, which is not a file inside its folder.")
     return sorted(set(names))
 
 

@@ -10,6 +10,7 @@ from jaxllm.formats.fields import Fields
 FAMILIES = {
     "llama": llama.LLAMA,
     "mistral": llama.MISTRAL,
+    "ministral": llama.MINISTRAL,
     "qwen2": qwen.QWEN2,
     "qwen3": qwen.QWEN3,
     "qwen3_moe": qwen.QWEN3_MOE,
@@ -29,6 +30,7 @@ def text_config(hf_config: dict[str, Any]) -> Fields:
     inner = outer.section("text_config")
     kept = {key: outer[key] for key in ("eos_token_id", "quantization_config") if outer.has(key)}
     tied = outer.flag("tie_word_embeddings", True) and inner.flag("tie_word_embeddings", True)
+    kept["final_logit_softcapping"] = None  # transformers' multimodal class does not apply it.
     return Fields(inner | kept, model_type="gemma3_text", tie_word_embeddings=tied)
 
 
@@ -42,7 +44,7 @@ def parse_config(hf_config: dict[str, Any]) -> Config:
             "The model has a quantization_config (GPTQ, AWQ, FP8 or the like), which jaxllm does not read. "
             "Load a GGUF file of it, or its float weights with quantize='int8' or 'int4'."
         )
-    fields.forbid("per_layer_config", "pruned_heads")
+    fields.forbid("per_layer_config", "pruned_heads", "configuration_files")
     if not fields.flag("is_causal", True):
         fields.refuse("is_causal", "a causal model")
     return replace(family.config(fields), family=fields["model_type"], eos_ids=fields.ids("eos_token_id"))

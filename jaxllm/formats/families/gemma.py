@@ -2,10 +2,10 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 from jaxllm.config import Config
 from jaxllm.formats.families.family import NAMES, Family, attention_biases, common_config, sizes, windows
-from jaxllm.formats.families.rope import parse_rope, rope_settings
 from jaxllm.formats.fields import Fields
 
 
@@ -34,15 +34,25 @@ def _gemma2(fields: Fields, period: int = 2) -> Config:
     )
 
 
+def _with_rope(fields: Fields, rope: dict[str, Any], base_key: str) -> Fields:
+    """The config of one kind of layer. With RoPE settings for each kind, transformers skips two keys."""
+    return Fields(
+        fields,
+        rope_parameters=rope | {"truncate": True},
+        rope_scaling=None,
+        rope_theta=fields[base_key],
+        original_max_position_embeddings=None,
+    )
+
+
 def _gemma3(fields: Fields) -> Config:
     ropes = fields.section("rope_parameters")
     if ropes.keys() - {"full_attention", "sliding_attention"}:
         fields.refuse("rope_parameters", "settings under full_attention and sliding_attention")
-    full = Fields(fields, rope_scaling=ropes.section("full_attention") | fields.section("rope_scaling"))
-    sliding = Fields(fields, rope_scaling=ropes.section("sliding_attention"), rope_theta=fields["rope_local_base_freq"])
-    full["rope_parameters"] = sliding["rope_parameters"] = None
+    full = _with_rope(fields, ropes.section("full_attention") | fields.section("rope_scaling"), "rope_theta")
+    sliding = _with_rope(fields, ropes.section("sliding_attention"), "rope_local_base_freq")
     config = _gemma2(full, fields.size("sliding_window_pattern", 6))
-    window_rope = parse_rope(rope_settings(sliding), config.head_dim)
+    window_rope = _gemma2(sliding).rope
     return replace(config, window_rope=window_rope, qk_norm=True, score_cap=None)  # transformers applies no cap here.
 
 

@@ -1,4 +1,4 @@
-"""Llama 2 and 3, SmolLM and Mistral."""
+"""Llama 2 and 3, SmolLM, Mistral and Ministral."""
 
 from dataclasses import replace
 
@@ -23,3 +23,4 @@ MISTRAL = Family(
     _mistral,
     NAMES,
 )
+MINISTRAL = replace(MISTRAL, architecture="MinistralForCausalLM")  # transformers' name for Mistral with layer_types.

@@ -12,7 +12,8 @@ def _phi3(fields: Fields) -> Config:
     rope = rope_settings(fields)
     if rope["rope_type"] in ("su", "yarn"):  # LongRoPE's names in the first releases.
         rope["rope_type"] = "longrope"
-    return replace(common_config(Fields(fields, rope_scaling=rope), partial_rope=True), windows=windows(fields))
+    config = common_config(Fields(fields, rope_scaling=rope), partial_rope=True)
+    return replace(config, windows=windows(Fields(fields, layer_types=None)))  # A window covers every layer.
 
 
 PHI3 = Family(
