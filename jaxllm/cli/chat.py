@@ -73,7 +73,7 @@ def _turns(interactive: bool) -> Iterator[str]:
 def _answer(conversation: "Chat", templated: bool, text: str, settings: dict[str, Any]) -> None:
     send = conversation.send if templated else functools.partial(jaxllm.generate, conversation.model)
     stream = conversation.stream if templated else functools.partial(jaxllm.stream, conversation.model)
-    if settings.get("num_beams", 1) > 1:
+    if (conversation.model.defaults | settings).get("num_beams", 1) > 1:
         reply = send(text, **settings)
         show(f"{reply.text}\n")
     else:

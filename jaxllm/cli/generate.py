@@ -47,7 +47,7 @@ def generate(
     framing.check(model)
     several = settings.get("num_return_sequences", 1) > 1
     as_json = as_json or several or any(map(settings.get, ("logprobs", "top_logprobs", "tools")))
-    answer = _all_at_once if several or settings.get("num_beams", 1) > 1 else _streamed
+    answer = _all_at_once if several or (model.defaults | settings).get("num_beams", 1) > 1 else _streamed
     results, speed = answer(model, framing.prompt(model, text), with_draft_model(settings, loading), not as_json)
     for result in results if as_json else ():
         write_json(as_record(result))

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SOURCES = "A hub name, a folder or a GGUF file."
+JSON_SETTINGS = {"logit_bias", "schema", "chat_template_kwargs", "tools"}
+JSON_SETTINGS |= {"bad_words_ids", "suppress_tokens", "begin_suppress_tokens"}
 KvCache = Literal[FloatType, "int8"]
 BackendName = Literal["auto", "xla", "numba", "pallas"]
 
@@ -54,11 +56,16 @@ class Loading(Weights):
     backend: Annotated[BackendName, _model("xla, numba or pallas.", metavar="NAME")] = "auto"
     max_batch: Annotated[int | None, _model("The most sequences to run at once.")] = None
     max_context: Annotated[int | None, _model("The most tokens in one sequence.")] = None
+    generation_config: Annotated[
+        str | None, _model("Keys that replace those of generation_config.json.", metavar="JSON|FILE")
+    ] = None
     verbose: Annotated[bool, _model("Print the model and each op's back end.", "--verbose", "-v")] = False
 
     def load(self) -> "Model":
         options: dict[str, Any] = vars(self) | {"mesh": self.mesh and parse_mesh(self.mesh)}
         del options["model"], options["verbose"]
+        if self.generation_config is not None:
+            options["generation_config"] = _read_json("generation_config", self.generation_config)
         model = startup.load(self.model, **options)
         if self.verbose:
             note(f"{model}\n{model.backend}")
@@ -80,6 +87,10 @@ class Settings:
     frequency_penalty: Annotated[float | None, _setting("Taken off for each time it has appeared.")] = None
     penalize_prompt: Annotated[bool | None, _setting("The last two count the prompt.", "--penalize-prompt")] = None
     logit_bias: Annotated[str | None, _json('Added to logits by token id, as in {"42": -100}.')] = None
+    bad_words_ids: Annotated[str | None, _json("Runs of token ids to ban, as in [[42], [7, 8]].")] = None
+    suppress_tokens: Annotated[str | None, _json("Token ids to ban, as in [42, 43].")] = None
+    begin_suppress_tokens: Annotated[str | None, _json("Token ids to ban as the first new token.")] = None
+    no_repeat_ngram_size: Annotated[int | None, _setting("No run of so many tokens may occur twice.")] = None
     seed: Annotated[int | None, _setting("The same seed gives the same tokens.")] = None
     stop: Annotated[list[str] | None, _setting("End the reply before this text. Can be repeated.")] = None
     eos_token_id: Annotated[list[int] | None, _setting("Replaces the model's end tokens. Can be repeated.")] = None
@@ -92,10 +103,8 @@ class Settings:
     def given(self) -> dict[str, Any]:
         """The flags that were given, as settings of `generate`."""
         settings = {name: value for name, value in vars(self).items() if value not in (None, [])}
-        for name in settings.keys() & {"logit_bias", "schema", "chat_template_kwargs", "tools"}:
-            value, flag = settings[name], f"--{name.replace('_', '-')}"
-            inline = value.lstrip().startswith(("{", "["))
-            settings[name] = parse_json(value, flag) if inline else parse_json(read_text(Path(value)), value)
+        for name in settings.keys() & JSON_SETTINGS:
+            settings[name] = _read_json(name, settings[name])
         return from_json(settings)
 
 
@@ -107,6 +116,13 @@ class AllSettings(Settings):
     top_logprobs: Annotated[int | None, _result("Give so many of the likeliest tokens at each step.")] = None
     num_return_sequences: Annotated[int | None, _result("Give so many samples, or best beams.")] = None
     tools: Annotated[str | None, _result("A list of tools that the model may call.", metavar="JSON|FILE")] = None
+
+
+def _read_json(name: str, value: str) -> Any:
+    """The value of a flag that takes JSON, or the name of a file that holds it."""
+    if value.lstrip().startswith(("{", "[")):
+        return parse_json(value, f"--{name.replace('_', '-')}")
+    return parse_json(read_text(Path(value)), value)
 
 
 def from_json(settings: dict[str, Any]) -> dict[str, Any]:

@@ -31,13 +31,21 @@ class Search:
         self.width, self.length_penalty = width, length_penalty
         self.open, self.ended = [Beam(0, (), 0)], []
 
-    def update(self, candidates: Candidates) -> None:
+    def banned(self) -> list[set[int]]:
+        """For each open beam, the ids that may not come next."""
+        bans, prompt = self.request.bans, self.request.prompt
+        if bans is None:
+            return [set() for _ in self.open]
+        return [set(bans.banned(prompt + [token for token, _ in beam.steps], len(prompt))) for beam in self.open]
+
+    def update(self, candidates: Candidates, banned: list[set[int]]) -> None:
         fields = candidates.tokens, candidates.scores, candidates.logprobs
         rows = zip(self.open, *(field.tolist() for field in fields), strict=False)
         ranked = [
             (beam.score + score, parent, token, logprob)
             for parent, (beam, *options) in enumerate(rows)
             for token, score, logprob in zip(*options, strict=True)
+            if token not in banned[parent]
         ]
         if any(math.isnan(logprob) for *_, logprob in ranked):
             raise ValueError(NAN_LOGITS)
@@ -93,16 +101,20 @@ def _search_together(scheduler: Scheduler, searches: list[Search]) -> None:
         slots.feed(unfed)
 
     cache = slots.cache.replace(lengths=slots.lengths()).reorder(np.arange(slot_count))
-    state, count = slots.state, min(width + len(searches[0].request.eos_ids), params.config.vocab)
+    state, needed = slots.state, width + max(len(search.request.eos_ids) for search in searches)
     for step in range(budget):
         if not any(search.open for search in searches):
             break
         cache, rows = cache.grow(capacity(step), donate=True), _rows(by_leader, slot_count, step)
+        banned = {leader: search.banned() for leader, search in by_leader.items()}
+        most_banned = max(len(ids) for beams in banned.values() for ids in beams)
+        spare = bucket(most_banned, 16, factor=8) if most_banned else 0  # Banned candidates are dropped on the host.
+        count = min(needed + spare, params.config.vocab)
         cache, state, found = programs.advance_beams(slots.flat, cache, state, slots.sampling(), rows, count=count)
         found = jax.device_get(found)
         for leader, search in by_leader.items():
             if search.open:
-                search.update(jax.tree.map(itemgetter(slice(leader, leader + width)), found))
+                search.update(jax.tree.map(itemgetter(slice(leader, leader + width)), found), banned[leader])
     for search in searches:
         search.finish()
 

@@ -32,7 +32,8 @@ def stream(model: Model, prompt: Any, **settings: Any) -> Generator[Piece, None,
     """`generate`, a `Piece` at a time. Closing the stream frees its slot."""
     job = prepare(model, prompt, **settings)
     if job.searches:
-        raise ValueError("beams cannot be streamed, since the best one is known only at the end; use generate")
+        cause = "beams cannot be streamed, since the best one is known only at the end"
+        raise ValueError(f"{cause}; use generate, or set num_beams to 1")
     return _pieces(model, job.requests)
 
 

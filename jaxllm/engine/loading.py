@@ -16,6 +16,7 @@ from jaxllm.engine.model import Model
 from jaxllm.engine.placing import place
 from jaxllm.engine.room import memory
 from jaxllm.formats import Checkpoint, open_checkpoint, write_checkpoint
+from jaxllm.formats.generation_config import override_defaults
 from jaxllm.model.packing import unpack
 from jaxllm.model.params import named, specs
 from jaxllm.ops.choice import choose_backend
@@ -37,6 +38,7 @@ def load(
     backend: str = "auto",
     max_batch: int | None = None,
     max_context: int | None = None,
+    generation_config: dict[str, Any] | None = None,
     **unknown: Any,
 ) -> Model:
     """Open a hub name, a Hugging Face folder, a GGUF file, a ULM weight folder or a folder that `save` wrote."""
@@ -50,6 +52,7 @@ def load(
     devices = _checked_mesh(mesh)
     checkpoint = source if isinstance(source, Checkpoint) else open_checkpoint(source, revision, max_context)
     config = dataclasses.replace(checkpoint.config, dtype=dtype or checkpoint.config.dtype)
+    defaults = override_defaults(checkpoint.defaults, generation_config)
     _check_memory(checkpoint, config, mode, devices)
     chosen = dataclasses.replace(choose_backend(backend, config, devices), kv_cache=kv_cache)
     return Model(
@@ -58,7 +61,7 @@ def load(
         max_batch=max_batch or (16 if jax.default_backend() == "cpu" else 64),
         max_context=min(max_context or config.context, config.context),
         name=config.family if isinstance(source, Checkpoint) else os.fspath(source),
-        defaults=checkpoint.defaults,
+        defaults=defaults,
         hf_config=checkpoint.hf_config,
     )
 

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from jaxllm.engine.results import Best, FinishReason, Generation, Piece
 from jaxllm.sampling import Sampling
+from jaxllm.sampling.bans import Bans
 from jaxllm.text.grammar import Grammar
 from jaxllm.text.stream import TextStream
 from jaxllm.text.tools import ToolCallStream
@@ -29,6 +30,7 @@ class Request:
     text: TextStream | None = None
     calls: ToolCallStream | None = None
     grammar: Grammar | None = None
+    bans: Bans | None = None
     drafter: Drafter | None = None
     scored_from: int | None = None  # The first token of the prompt that is to be scored, if any. Never 0.
     streamed: bool = False  # Someone is waiting for the first piece.

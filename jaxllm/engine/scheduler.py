@@ -129,7 +129,7 @@ class Scheduler:
             slot: r.drafter.propose(r, min(self._reach(r), MAX_BURST) - 1) if r.drafter else []
             for slot, r in ready.items()
         }
-        eager = any(r.grammar or (r.streamed and not r.pieces) for r in ready.values())
+        eager = any(r.grammar or r.bans or (r.streamed and not r.pieces) for r in ready.values())
         steps = 1 if eager else min([self._burst, *map(self._reach, ready.values())])
         rollout = slots.advance(drafts, steps, self._runs_ahead and not eager and self._is_steady(slots))
         for slot, request in ready.items():

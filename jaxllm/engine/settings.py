@@ -11,12 +11,14 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxllm.engine.beams import Search
+from jaxllm.engine.defaults import applicable_defaults, clash_cure, length_settings, refuse_unsupported
 from jaxllm.engine.drafts import Drafts, ModelDrafts, NgramDrafts
 from jaxllm.engine.model import Model, checked_model
 from jaxllm.engine.prompts import encode, is_chat, split_prompts
 from jaxllm.engine.request import Request
 from jaxllm.engine.slots import MAX_TOP_LOGPROBS
 from jaxllm.sampling import Sampling
+from jaxllm.sampling.bans import BAN_SETTINGS, parse_bans, with_banned
 from jaxllm.sampling.limits import SETTINGS, Limits, listed, per_row
 from jaxllm.sampling.seeds import is_key, row_seeds, seed_words
 from jaxllm.text.grammar import Grammar
@@ -25,10 +27,10 @@ from jaxllm.text.stream import TextStream
 from jaxllm.text.tools import MARKERS, ToolCallStream
 
 PER_ROW = (*SETTINGS, "logit_bias")
-RANDOM = ("temperature", "top_k", "top_p", "min_p")
 DEFAULTS = {"max_new_tokens": 512, "num_beams": 1, "length_penalty": 1.0, "num_return_sequences": 1}
 DEFAULTS |= {"logprobs": False, "top_logprobs": 0}
 NAMES = (*PER_ROW, *DEFAULTS, "seed", "stop", "eos_token_id", "draft", "schema", "tools", "chat_template_kwargs")
+NAMES += BAN_SETTINGS
 BUDGET = Limits(np.int32, 0, math.inf, "an integer from 0 up")
 LIMITS = {
     "num_beams": Limits(np.int32, 1, 256, "an integer in [1, 256]"),
@@ -48,7 +50,10 @@ class Job:
 
 def prepare(model: Model, prompt: Any, scored: bool = False, /, **given: Any) -> Job:
     """With `scored`, each prompt's own tokens are scored on the way."""
-    settings = _checked(checked_model(model), given)
+    _check_names(given)
+    given = {name: value for name, value in given.items() if value is not None}
+    defaults = applicable_defaults(checked_model(model).defaults, given)
+    settings = _checked(model, DEFAULTS | defaults | given)
     prompts, single = split_prompts(prompt)
     if not prompts:
         return Job([], False, [])
@@ -61,19 +66,23 @@ def prepare(model: Model, prompt: Any, scored: bool = False, /, **given: Any) ->
         return repeated(per_row(name, settings.get(name), len(prompts)))
 
     encoded = [encode(model, one, settings.get("tools"), settings.get("chat_template_kwargs")) for one in prompts]
+    settings |= length_settings(defaults, [len(tokens) for tokens in encoded])
     budgets = [
         BUDGET.check("max_new_tokens", budget, row // copies) for row, budget in enumerate(column("max_new_tokens"))
     ]
     requests = []
     eos = settings.get("eos_token_id", model.config.eos_ids)
     columns = {name: column(name) for name in PER_ROW}
+    always_banned, bans = parse_bans(settings, model.config, listed(eos))
+    columns["logit_bias"] = [with_banned(bias, always_banned) for bias in columns["logit_bias"]]
     sampling = Sampling.create(count, vocab=model.config.vocab, eos_token_id=eos, seed=0, **columns)
     sampling = sampling.replace(seed=_seeds(model, settings.get("seed"), len(prompts), copies))
-    _check_combination(settings, given, greedy=not sampling.temperature.any())
+    refuse_unsupported(defaults, settings["num_beams"] > 1, (sampling.temperature > 0).tolist())
+    _check_combination(settings, defaults, greedy=not sampling.temperature.any())
     rows = zip(repeated(encoded), repeated(prompts), budgets, strict=True)
     for index, (tokens, source, budget) in enumerate(rows):
         row = jax.tree.map(lambda values: values[index : index + 1], sampling)  # noqa: B023
-        request = Request(tokens, row, min(budget, model.max_context - len(tokens)), index)
+        request = Request(tokens, row, min(budget, model.max_context - len(tokens)), index, bans=bans)
         request.scored_from = 1 if scored else None
         requests.append(_equipped(request, model, settings, is_chat(source)))
     width, penalty = settings["num_beams"], settings["length_penalty"]
@@ -81,17 +90,17 @@ def prepare(model: Model, prompt: Any, scored: bool = False, /, **given: Any) ->
     return Job(requests, single and copies == 1, searches)
 
 
-def _checked(model: Model, given: dict[str, Any]) -> dict[str, Any]:
+def _check_names(given: dict[str, Any]) -> None:
     for name in given.keys() - set(NAMES):
         close = difflib.get_close_matches(name, NAMES, n=1)
         cure = f"did you mean {close[0]}?" if close else f"the settings are {', '.join(NAMES)}"
         raise ValueError(f"there is no setting {name!r}; {cure}")
-    settings = DEFAULTS | model.defaults | {name: value for name, value in given.items() if value is not None}
+
+
+def _checked(model: Model, settings: dict[str, Any]) -> dict[str, Any]:
     for name, limits in LIMITS.items():
         settings[name] = limits.check(name, settings[name])
     settings["stop"] = stops_for(listed(settings.get("stop", ())))
-    if settings["num_beams"] > 1:  # The checkpoint's defaults are for sampling.
-        settings |= {name: given.get(name) for name in RANDOM}
     if model.tokenizer is None and (needs_text := [n for n in ("stop", "schema", "tools") if settings.get(n)]):
         raise ValueError(f"{needs_text[0]} needs a tokenizer, and this model has none")
     if not isinstance(settings.get("chat_template_kwargs", {}), Mapping):
@@ -101,23 +110,24 @@ def _checked(model: Model, given: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _check_combination(settings: dict[str, Any], given: dict[str, Any], greedy: bool) -> None:
+def _check_combination(settings: dict[str, Any], defaults: dict[str, Any], greedy: bool) -> None:
     beams, copies = settings["num_beams"], settings["num_return_sequences"]
     if beams > 1:
         clashes = [name for name in ("stop", "draft", "top_logprobs") if settings.get(name)]
         clashes += ["schema"] * ("schema" in settings) + ["a temperature or a cut"] * (not greedy)
         if clashes:
-            raise ValueError(f"num_beams does not work with {clashes[0]}; leave one of them out")
+            cure = clash_cure(defaults, "num_beams", clashes[0])
+            raise ValueError(f"num_beams does not work with {clashes[0]}; {cure}")
         if copies > beams:
             raise ValueError(f"num_return_sequences is {copies}, but {beams} beams give at most {beams}")
     elif copies > 1 and greedy:
         raise ValueError("greedy decoding gives one sequence; num_return_sequences needs a temperature or num_beams")
-    elif given.get("length_penalty") not in (None, 1):
+    elif settings["length_penalty"] != 1 and "length_penalty" not in defaults:
         raise ValueError("length_penalty only ranks beams; set num_beams too")
     if "schema" in settings and (clashes := [n for n in ("draft", "stop", "tools") if settings.get(n)]):
         raise ValueError(f"schema does not work with {clashes[0]}; leave one of them out")
     if "schema" in settings and any(listed(settings.get("min_new_tokens"))):
-        raise ValueError("schema does not work with min_new_tokens; leave one of them out")
+        raise ValueError(f"schema does not work with min_new_tokens; {clash_cure(defaults, 'min_new_tokens')}")
 
 
 def _seeds(model: Model, seed: Any, prompts: int, copies: int) -> np.ndarray:
@@ -135,6 +145,8 @@ def _seeds(model: Model, seed: Any, prompts: int, copies: int) -> np.ndarray:
 def _equipped(request: Request, model: Model, settings: dict[str, Any], chat: bool) -> Request:
     request.wants_logprobs = bool(settings["logprobs"] or settings["top_logprobs"])
     request.top_logprobs, request.drafter = settings["top_logprobs"], _drafter(model, settings.get("draft"))
+    if request.bans:  # They are worked out for one token at a time.
+        request.drafter = None
     if model.tokenizer:
         tools = settings.get("tools")
         context = [] if chat else request.prompt

@@ -152,13 +152,16 @@ class Slots:
         return self._sampling
 
     def _allowed(self, slots: list[int]) -> np.ndarray | None:
-        grammars = {slot: grammar for slot in slots if (grammar := self.requests[slot].grammar)}
-        if not grammars:
+        masked = {slot: request for slot in slots if (request := self.requests[slot]).grammar or request.bans}
+        if not masked:
             return None
         allowed = np.full((len(self.held), -(-self.params.config.vocab // 32)), 2**32 - 1, np.uint32)
-        for slot, grammar in grammars.items():
+        for slot, request in masked.items():
             try:
-                grammar.fill(allowed[slot])
+                if request.grammar:
+                    request.grammar.fill(allowed[slot])
+                if request.bans:
+                    request.bans.mask(allowed[slot], request.tokens, len(request.prompt))
             except ValueError as error:
-                self.requests[slot].fail(error)
+                request.fail(error)
         return allowed

@@ -4,11 +4,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from jaxllm.engine.defaults import RANDOM, how_to_drop
 from jaxllm.engine.model import Model
 from jaxllm.engine.prompts import split_prompts, tokenizer_of
 from jaxllm.engine.request import Request
-from jaxllm.engine.settings import RANDOM, prepare
+from jaxllm.engine.settings import prepare
 from jaxllm.engine.slots import MAX_TOP_LOGPROBS
+from jaxllm.sampling.bans import BAN_SETTINGS
 from jaxllm.sampling.settings import BIAS_BUCKET
 from jaxllm.serve.errors import ApiError
 from jaxllm.serve.tools import forced_call
@@ -20,6 +22,7 @@ Top = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 TokenId = Annotated[str, Field(pattern=r"^-?[0-9]{1,10}$")]
 
 SAME_NAME = {"temperature", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}  # As settings.
+SAME_NAME |= set(BAN_SETTINGS)
 # These say how a request is billed, stored or sped up, and never what its answer is.
 IGNORED = {"model", "user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
 IGNORED |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
@@ -73,9 +76,13 @@ class Body(Part):
     # More biases would change a shape, and everyone would wait for the compiler.
     logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] | None = Field(None, max_length=BIAS_BUCKET)
     response_format: ResponseFormat | None = None
-    top_k: int | None = None  # The last three are not OpenAI's, but other servers take them.
+    top_k: int | None = None  # From here on they are not OpenAI's, but other servers take them.
     min_p: float | None = None
     repetition_penalty: float | None = None
+    bad_words_ids: list[list[int]] | None = None
+    suppress_tokens: list[int] | None = None
+    begin_suppress_tokens: list[int] | None = None
+    no_repeat_ngram_size: int | None = None
 
     @classmethod
     def parse(cls, text: bytearray) -> Self:
@@ -115,9 +122,16 @@ class Body(Part):
     def _requests(self, model: Model) -> list[Request]:
         # Unlike num_return_sequences, repeated prompts may be greedy. Their seeds are the same either way.
         prompts = [prompt for prompt in self.prompts for _ in range(self.copies)]
-        return prepare(model, prompts, self.scores_prompt, **self._settings(model)).requests
+        job = prepare(model, prompts, self.scores_prompt, **self._settings(model))
+        if job.searches:
+            raise ValueError(f"the checkpoint sets num_beams, and the server runs no beams; {how_to_drop('num_beams')}")
+        return job.requests
 
     def _settings(self, model: Model) -> dict[str, Any]:
+        one_token_words = sum(len(word) == 1 for word in self.bad_words_ids or ())
+        if len(self.logit_bias or ()) + len(self.suppress_tokens or ()) + one_token_words > BIAS_BUCKET:
+            fields = "logit_bias, suppress_tokens and the one-token words of bad_words_ids"
+            raise ApiError(400, f"{fields} may hold at most {BIAS_BUCKET} ids together; give fewer")
         settings = self.model_dump(include=SAME_NAME) | {
             "top_k": 0 if self.top_k == -1 else self.top_k,
             "top_p": self.top_p if self.top_p != 0 else 1e-9,
@@ -185,9 +199,14 @@ class ChatBody(Body):
     def _settings(self, model: Model) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs; set that to true", "top_logprobs")
-        budgets = self.max_completion_tokens, self.max_tokens, model.defaults.get("max_new_tokens"), model.max_context
-        return super()._settings(model) | {
-            "max_new_tokens": next(budget for budget in budgets if budget is not None),
+        budget = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        if budget is None and model.defaults.keys().isdisjoint({"max_new_tokens", "max_length"}):
+            budget = model.max_context
+        settings = super()._settings(model)
+        if self.tool_choice not in (None, "none", "auto"):  # The checkpoint's stop strings could cut the call.
+            settings["stop"] = []
+        return settings | {
+            "max_new_tokens": budget,
             "logprobs": self.logprobs,
             "top_logprobs": self.top_logprobs,
             "tools": None if self.tool_choice == "none" else self.tools,
