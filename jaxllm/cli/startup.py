@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import hashlib
 import importlib
 import os
 import sys
@@ -28,20 +27,9 @@ def set_environment() -> None:
 
 
 def load(source: str, **options: Any) -> "Model":
-    """`jaxllm.load`. While JAX is imported, another core gets as much memory ready as these weights took last time."""
-    from jaxllm.ops.cpu import pages
-
-    note, expected = cache_folder("sizes", hashlib.sha256(repr((source, options)).encode()).hexdigest()[:20]), 0
-    with contextlib.suppress(OSError, ValueError):
-        expected = int(note.read_text())
-    with pages.prepared(expected):
-        _import_for_good("jaxllm.api")
-        model = jaxllm.load(source, **options)
-    if (size := model.packed.nbytes if model.backend.linear.name == "numba" else 0) != expected:
-        with contextlib.suppress(OSError):
-            note.parent.mkdir(parents=True, exist_ok=True)
-            note.write_text(str(size))
-    return model
+    """`jaxllm.load`, after a quicker import."""
+    _import_for_good("jaxllm.api")
+    return jaxllm.load(source, **options)
 
 
 def _import_for_good(module: str) -> None:
