@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxllm
 from jaxllm.sampling import Sampling, row_seeds
 
 
@@ -72,6 +73,55 @@ def test_seeds():
     mixed = row_seeds([None, 7, None], 3)
     assert mixed[1] == 7
     assert len({*mixed, *row_seeds(None, 2), *row_seeds(None, 2)}) == 7
+
+
+@pytest.mark.parametrize("generator", ["threefry2x32", "rbg"])
+@pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
+@pytest.mark.parametrize("transform", [lambda function: function, jax.jit], ids=["eager", "traced"])
+def test_a_key_of_either_style_is_one_seed(generator, make_key, transform):
+    def seeds(batch, seed):
+        return transform(lambda seed: Sampling.create(batch, temperature=1, seed=seed).seed)(seed).tolist()
+
+    with jax.default_prng_impl(generator):
+        for batch in 1, 2, 4:
+            assert seeds(batch, make_key(7)) == Sampling.create(batch, seed=7).seed.tolist()
+        assert seeds(2, jnp.stack([make_key(7), make_key(8)])) == [[7, 0], [8, 0]]
+        assert seeds(2, [make_key(7), 8]) == [[7, 0], [8, 0]]
+        assert seeds(2, np.array([7, 8], np.int32)) == [[7, 0], [8, 0]]
+        assert seeds(3, np.array([7, 8, 9], np.uint32)) == [[7, 0], [8, 0], [9, 0]]
+        with pytest.raises(ValueError, match="seed has 3 values for a batch of 2"):
+            seeds(2, jax.random.split(make_key(7), 3))
+
+
+def test_generate_takes_an_old_style_key_as_one_seed(tiny):
+    def seeds(seed):
+        return [one.seed for one in jaxllm.generate(tiny, [[5], [6]], temperature=1.0, max_new_tokens=0, seed=seed)]
+
+    key = jax.random.PRNGKey(7)
+    assert seeds(key) == seeds(np.asarray(key)) == seeds(7) and seeds(7)[0] == 7
+    keys = jax.random.split(key)
+    assert seeds(keys) == seeds(list(keys)) == [high << 32 | low for high, low in keys.tolist()]
+
+
+@pytest.mark.parametrize(
+    "settings", [{"temperature": 1.0}, {"top_k": 5}, {"temperature": [0, 1], "seed": [3, None]}], ids=str
+)
+def test_sampling_without_a_seed_is_refused_where_it_would_repeat(settings):
+    def seed(*_):
+        return Sampling.create(2, **settings).seed[1, 0]
+
+    for staged in jax.jit(seed), lambda: jax.lax.map(seed, np.arange(2)):
+        with pytest.raises(ValueError, match="has no seed"):
+            staged()
+    eager = jax.grad(lambda x: x * seed())  # It runs anew at each call.
+    assert eager(1.0) != eager(1.0)
+
+
+def test_only_rows_that_are_known_to_be_greedy_need_no_seed_under_jit():
+    for settings in {}, {"temperature": 0, "top_k": 5}, {"temperature": [0, 1], "seed": [None, 3]}:
+        assert jax.jit(lambda: Sampling.create(2, **settings))().temperature[0] == 0  # noqa: B023
+    with pytest.raises(ValueError, match="has no seed"):
+        jax.jit(lambda temperature: Sampling.create(2, temperature=temperature))(0.0)
 
 
 def test_tracers_give_what_values_give():

@@ -20,7 +20,7 @@ from jaxllm.engine.slots import MAX_TOP_LOGPROBS
 from jaxllm.sampling import Sampling
 from jaxllm.sampling.bans import BAN_SETTINGS, parse_bans, with_banned
 from jaxllm.sampling.limits import SETTINGS, Limits, listed, per_row
-from jaxllm.sampling.seeds import is_key, row_seeds, seed_words
+from jaxllm.sampling.seeds import listed_seeds, seed_words
 from jaxllm.text.grammar import Grammar
 from jaxllm.text.stops import stops_for
 from jaxllm.text.stream import TextStream
@@ -131,12 +131,11 @@ def _check_combination(settings: dict[str, Any], defaults: dict[str, Any], greed
 
 
 def _seeds(model: Model, seed: Any, prompts: int, copies: int) -> np.ndarray:
-    seed = row_seeds(seed, seed.size) if is_key(seed) else seed
-    seeds = listed(seed)
+    seeds = listed_seeds(seed)
     if len(seeds) == 1:
-        words = seed_words(seed, prompts * copies)
+        words = seed_words(seeds, prompts * copies)
     else:
-        words = np.concatenate([seed_words(one, copies) for one in per_row("seed", seed, prompts)])
+        words = np.concatenate([seed_words(one, copies) for one in per_row("seed", seeds, prompts)])
     if None in seeds and model.backend.mesh and model.backend.mesh.is_multi_process:
         words = multihost_utils.broadcast_one_to_all(words)
     return np.asarray(words)

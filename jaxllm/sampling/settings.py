@@ -10,7 +10,7 @@ from jax.core import Tracer
 from jaxtyping import Array, Bool, Float32, Int32, UInt32
 
 from jaxllm.sampling.limits import BIAS, SETTINGS, check_count, id_limits, is_traced, listed, per_row
-from jaxllm.sampling.seeds import seed_words
+from jaxllm.sampling.seeds import check_seeded, seed_words
 
 # Lists are padded to multiples of these, so that their lengths seldom change a shape.
 BIAS_BUCKET = 512
@@ -57,6 +57,7 @@ class Sampling(struct.PyTreeNode):
         """Checks and broadcasts settings. Without tracers the result is NumPy, and no device is touched.
 
         A row with no temperature is greedy, unless it is given a cut. Ids are held to `vocab` where it is known.
+        Under `jit`, only greedy rows can do without a seed.
         """
         if batch < 1:
             raise ValueError(f"batch is {batch}, but must be at least 1")
@@ -71,7 +72,7 @@ class Sampling(struct.PyTreeNode):
             "penalize_prompt": penalize_prompt,
         }
         bias_ids, bias_values = _biases(logit_bias, batch, vocab)
-        return cls(
+        sampling = cls(
             temperature=_column("temperature", temperature, [float(any(row)) for row in zip(*given, strict=True)]),
             **{name: _column(name, value, [SETTINGS[name].default] * batch) for name, value in others.items()},
             seed=seed_words(seed, batch),  # pyright: ignore[reportArgumentType]
@@ -79,6 +80,9 @@ class Sampling(struct.PyTreeNode):
             bias_values=bias_values,
             eos_ids=None if eos_token_id is None else _end_ids(eos_token_id, batch, vocab),
         )
+        samples = [True] * batch if is_traced(sampling.temperature) else (sampling.temperature > 0).tolist()
+        check_seeded(seed, samples)
+        return sampling
 
     @classmethod
     def stack(cls, rows: Sequence["Sampling"]) -> "Sampling":
