@@ -9,6 +9,7 @@ from typing import NoReturn
 
 import typer
 
+from jaxllm.cli import compile_cache
 from jaxllm.cli.bench import bench
 from jaxllm.cli.chat import chat
 from jaxllm.cli.console import complain
@@ -44,7 +45,7 @@ def run(arguments: Sequence[str]) -> int:
     """Carry out a command line, and give its exit status."""
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: complain("warning", message)
+            warnings.showwarning = _show_warning
             commands = typer.main.get_command(app)
             with commands.make_context("jaxllm", list(arguments) or ["--help"]) as context:
                 return commands.invoke(context) or 0
@@ -61,3 +62,8 @@ def run(arguments: Sequence[str]) -> int:
     except ValueError as error:
         complain("error", error)
     return MISTAKE
+
+
+def _show_warning(message: Warning | str, *_: object) -> None:
+    if not compile_cache.drop_unreadable(message):
+        complain("warning", message)

@@ -10,7 +10,6 @@ import hashlib
 import importlib
 import importlib.metadata
 import itertools
-import os
 import tempfile
 import threading
 from pathlib import Path
@@ -21,6 +20,8 @@ from jaxllm.folders import cache_folder
 from jaxllm.ops.cpu.host import CPU, FEATURES, TRIPLE
 
 ENTRY = "jaxllm_unit"
+# LLVM has one table of symbols for the whole process. With a dot, no name of ours can hide a C function, such as write.
+SYMBOL_PREFIX = "jaxllm."
 PACKAGE = Path(__file__).parents[3]
 
 _lock = threading.RLock()
@@ -33,7 +34,7 @@ def link(unit: str, *options: object, **symbols: int) -> int:
     with _lock:
         library = llvm.JITLibraryBuilder().add_object_img(machine_code(unit, options)).add_current_process()
         for name, address in symbols.items():
-            library.import_symbol(name, address)
+            library.import_symbol(SYMBOL_PREFIX + name, address)
         linked = library.export_symbol(ENTRY).link(_jit(), f"library_{next(_libraries)}")
         address = linked[ENTRY]
         linked.detach()  # XLA's threads may still be running it while Python exits.
@@ -76,9 +77,10 @@ def machine_code(unit: str, options: tuple[object, ...]) -> bytes:
     code = _machine().emit_object(compile_unit(unit, options))
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(hashlib.sha256(code).digest() + code)
-        os.replace(file.name, path)
+        with tempfile.TemporaryDirectory(dir=path.parent) as staging:  # A write that fails leaves nothing behind.
+            staged = Path(staging, path.name)
+            staged.write_bytes(hashlib.sha256(code).digest() + code)
+            staged.replace(path)
     return code
 
 

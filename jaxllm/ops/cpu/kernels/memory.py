@@ -11,6 +11,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from jaxllm.ops.cpu.host import has
+from jaxllm.ops.cpu.native import SYMBOL_PREFIX
 from jaxllm.ops.cpu.structs import Struct
 
 # Numba infers the real types. These names are for the reader.
@@ -120,9 +121,10 @@ def symbol(_: Any, name: Any) -> Any:
     """The address that `native.link` was given for this name."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        known = builder.module.globals.get(name.literal_value)
-        binding.add_symbol(name.literal_value, 1)  # Numba links a copy of its own, which never runs.
-        return builder.ptrtoint(known or ir.GlobalVariable(builder.module, ir.IntType(8), name.literal_value), WORD)
+        full_name = SYMBOL_PREFIX + name.literal_value
+        known = builder.module.globals.get(full_name)
+        binding.add_symbol(full_name, 1)  # Numba links a copy of its own, which never runs.
+        return builder.ptrtoint(known or ir.GlobalVariable(builder.module, ir.IntType(8), full_name), WORD)
 
     return types.int64(name), emit
 
