@@ -210,6 +210,21 @@ def test_convert_keeps_the_chosen_form(run, tmp_path, format, options):
     assert saved.tokenizer.has_chat_template
 
 
+@pytest.mark.parametrize("format", ["orbax", "hf"])
+@pytest.mark.parametrize("name", ["out.gguf", "out.Q4_0.GGUF", "model.safetensors", "model.pt", "model.tar.gz"])
+def test_a_name_that_promises_another_format_is_refused(run, model, tmp_path, name, format):
+    status, _, err = run("convert", "./absent", tmp_path / name, "--format", format)  # Before the source is opened.
+    assert status == 2 and "'orbax' or 'hf'" in err
+    with pytest.raises(ValueError, match="'orbax' or 'hf'"):
+        jaxllm.save(model, tmp_path / name, format)
+    assert not any(tmp_path.iterdir())
+
+
+def test_other_dots_in_a_folders_name_are_free(run, tmp_path):
+    assert run("convert", LLAMA, tmp_path / "llama3.2-0.5b", "--format", "hf")[0] == 0
+    assert (tmp_path / "llama3.2-0.5b" / "model.safetensors").is_file()
+
+
 def test_serve_hands_over_the_model_and_the_key(run, monkeypatch):
     calls = []
     monkeypatch.setattr("jaxllm.serve.serve", lambda model, **options: calls.append((model.max_batch, options)))

@@ -3,7 +3,8 @@
 from os import PathLike
 
 from jaxllm.formats.checkpoint import Checkpoint
-from jaxllm.formats.open import local_path, open_checkpoint
+from jaxllm.formats.destination import checked_destination
+from jaxllm.formats.open import open_checkpoint
 
 __all__ = ["Checkpoint", "open_checkpoint", "write_checkpoint"]
 
@@ -16,4 +17,4 @@ def write_checkpoint(checkpoint: Checkpoint, folder: str | PathLike, format: str
         from jaxllm.formats.export import write_hf as write
     else:
         raise ValueError(f"format is {format!r}, but must be 'orbax' or 'hf'.")
-    write(checkpoint, local_path(folder))
+    write(checkpoint, checked_destination(folder))
