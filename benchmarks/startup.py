@@ -24,7 +24,8 @@ print(tokenizer.decode(model.generate(**inputs, max_new_tokens=1)[0, -1]), flush
 def first_output(command, peaks):
     env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # A warm start compiles no Python, for either command.
     start = time.perf_counter()
-    process = subprocess.Popen([sys.executable, *command], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=env)
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    process = subprocess.Popen([sys.executable, *command], env=env, **streams)
     assert process.stdout.read(1), "the command printed nothing"
     elapsed = time.perf_counter() - start
     process.stdout.read()

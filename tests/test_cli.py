@@ -4,6 +4,8 @@ import dataclasses
 import inspect
 import io
 import json
+import os
+import pty
 import re
 import shutil
 import sys
@@ -61,6 +63,8 @@ def test_every_setting_and_load_option_is_a_flag():
         (["Hello"], b"", [user("Hello")]),
         (["Hello", "--raw"], b"", "Hello"),
         (["Hello", "--system", "Be brief"], b"", [{"role": "system", "content": "Be brief"}, user("Hello")]),
+        (["Summarise"], b"My notes\n", [user("My notes\n\nSummarise")]),
+        (["-"], b"My notes\n", [user("My notes")]),
         (["--raw"], "\ufeffGrüß\r\ndich\r\n".encode(), "Grüß\ndich"),
     ],
 )
@@ -68,6 +72,41 @@ def test_generate_prints_the_reply_and_its_speed(run, model, arguments, stdin, p
     status, out, err = run("generate", *arguments, *SHORT, stdin=stdin)
     assert (status, out) == (0, jaxllm.generate(model, prompt, max_new_tokens=6).text + "\n")
     assert re.fullmatch(r"6 tokens \(length limit reached\), [\d,.]+ tokens/s, [\d,.]+ GB/s\n", err)
+
+
+@pytest.fixture
+def prompt_with(model, capsys, monkeypatch):
+    """The prompt of `generate Hi --raw` with this stdin."""
+    monkeypatch.setattr(jaxllm, "load", lambda *_, **__: model)
+
+    def prompt_with(stdin):
+        monkeypatch.setattr(sys, "stdin", stdin)
+        assert cli.run(["generate", "Hi", "--raw", "--json", "--max-new-tokens", "0"]) == 0
+        return model.tokenizer.decode(json.loads(capsys.readouterr().out)["prompt_tokens"])
+
+    return prompt_with
+
+
+def test_a_terminal_a_device_and_a_closed_stdin_are_not_read(prompt_with):
+    ours, theirs = pty.openpty()
+    os.write(ours, b"typed ahead\n\x04")
+    with open(ours), open(theirs) as terminal, open(os.open(os.devnull, os.O_WRONLY)) as under_nohup:
+        assert [prompt_with(stdin) for stdin in (terminal, under_nohup, None)] == ["Hi"] * 3
+    assert prompt_with(terminal) == "Hi"
+
+
+def test_a_slow_pipe_is_waited_for_with_a_note(prompt_with, monkeypatch):
+    reading, writing = os.pipe()
+
+    def write_once_noted(text):
+        assert "< /dev/null" in text
+        os.write(writing, b"Late\n")
+        os.close(writing)
+
+    monkeypatch.setattr("jaxllm.cli.console.QUIET_SECONDS", 0)
+    monkeypatch.setattr("jaxllm.cli.console.note", write_once_noted)
+    with open(reading) as pipe:
+        assert prompt_with(pipe) == "Late\n\nHi"
 
 
 def test_settings_reach_the_model(run, model):

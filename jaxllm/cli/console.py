@@ -1,8 +1,12 @@
 """What the commands read and print. Results go to stdout, and everything else to stderr."""
 
+import contextlib
 import dataclasses
 import io
 import json
+import os
+import select
+import stat
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -13,6 +17,7 @@ if TYPE_CHECKING:
     from jaxllm import Generation
 
 STDIN = Path("-")
+QUIET_SECONDS = 2  # How long a pipe may be silent before the user is told of the wait.
 # JSON leaves these bare, but terminals obey the first lot, and some readers end a line at the last two.
 _ESCAPES = {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), 0x2028, 0x2029)}
 
@@ -27,6 +32,20 @@ def read_text(path: Path) -> str:
             return file.read()
     except UnicodeDecodeError:
         raise ValueError(f"{'the input' if path == STDIN else path} is not UTF-8 text; save it as UTF-8") from None
+
+
+def read_piped() -> str:
+    """All that is piped or redirected to stdin. A terminal, another device or a closed stdin gives nothing."""
+    if sys.stdin is None or sys.stdin.closed or not sys.stdin.readable():
+        return ""
+    with contextlib.suppress(io.UnsupportedOperation):  # A stream in memory has no descriptor.
+        if stat.S_ISCHR(os.fstat(sys.stdin.fileno()).st_mode):
+            return ""
+        # An idle pipe looks just like a slow command's, whose text must not be dropped.
+        ready, _, _ = select.select([sys.stdin], [], [], QUIET_SECONDS)
+        if not ready:
+            note("Waiting for the text on stdin. If there is none, add < /dev/null to the command.")
+    return read_text(STDIN)
 
 
 def parse_json(text: str, name: str) -> Any:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import jaxllm
-from jaxllm.cli.console import STDIN, as_record, counted, note, read_text, show, write_json
+from jaxllm.cli.console import STDIN, as_record, counted, note, read_piped, read_text, show, write_json
 from jaxllm.cli.options import AllSettings, AsJson, Loading, with_draft_model
 from jaxllm.cli.prompts import Framing
 from jaxllm.cli.replies import Stopwatch, follow
@@ -19,7 +19,7 @@ BATCH = "Batch files"
 
 
 def generate(
-    prompt: Annotated[str | None, typer.Argument(help="Read from stdin if it is left out.")] = None,
+    prompt: Annotated[str | None, typer.Argument(help="It follows any text that is piped in.")] = None,
     *,
     framing: Framing,
     as_json: AsJson = False,
@@ -57,10 +57,15 @@ def generate(
     return 0
 
 
-def _prompt_text(prompt: str | None) -> str:
-    if prompt is None and sys.stdin.isatty():
+def _prompt_text(argument: str | None) -> str:
+    """The text on stdin, and then the argument."""
+    if argument is None and sys.stdin and sys.stdin.isatty():
         raise ValueError('there is no prompt; give one, as in jaxllm generate "Why is the sky blue?", or pipe it in')
-    text = read_text(STDIN).removesuffix("\n") if prompt in (None, "-") else prompt
+    if argument == "-":
+        text = read_text(STDIN).removesuffix("\n")
+    else:
+        parts = read_piped().removesuffix("\n"), argument
+        text = "\n\n".join(part for part in parts if part)
     if not text:
         raise ValueError("the prompt is empty; give some text")
     return text
