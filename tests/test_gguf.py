@@ -22,6 +22,10 @@ IDS = json.loads((FIXTURES / "ids.json").read_text())
 LOGPROBS = dict(np.load(FIXTURES / "logprobs.npz"))
 FLOAT32 = [name for name in IDS["files"] if "-" not in name]
 ROUNDED = [name for name in IDS["files"] if "-" in name]
+# llama.cpp does not apply a SentencePiece file's prepend scheme or YaRN's betas, though its converter writes them.
+FOR_TOKENIZERS, WITH_BETAS = ["llama2", "llama_always", "llama_unscored"], "qwen2_betas"
+ARCHITECTURES = [name for name in FLOAT32 if name not in (*FOR_TOKENIZERS, WITH_BETAS)]
+SAME_IDS = [name for name in ARCHITECTURES if name != "mistral"]  # Its prepend scheme is "first".
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*IQ4_NL tensors load as floats")
 
@@ -41,12 +45,22 @@ def logprobs(name, **options):
     return np.asarray(jax.nn.log_softmax(logits[0].astype("float32")))[:, ::8]
 
 
-@pytest.mark.parametrize(("name", "backend"), cases(FLOAT32, FLOAT32, ["llama"]))
+@pytest.mark.parametrize(("name", "backend"), cases(ARCHITECTURES, ARCHITECTURES, ["llama"]))
 def test_every_family_matches_llama_cpp_and_the_safetensors(name, backend):
     found = logprobs(name, backend=backend)
     np.testing.assert_allclose(found, LOGPROBS[f"{name} exact"], atol=1e-4)
     table_gelu = name.startswith(("gemma", "gpt2"))  # llama.cpp looks GELU up in float16.
     np.testing.assert_allclose(found, LOGPROBS[f"{name} llama.cpp"], atol=4e-3 if table_gelu else 1e-4)
+
+
+def test_deepseeks_attn_factor_leaves_yarns_scale_alone():
+    path = FIXTURES / "qwen3_attn_factor.gguf"
+    assert read_header(path).metadata["qwen3.rope.scaling.yarn_attn_factor"] == pytest.approx(0.878)
+    assert open_gguf(path).config.rope.scale == pytest.approx(1.139, abs=1e-3)
+
+
+def test_yarns_betas_are_applied_as_in_transformers():
+    np.testing.assert_allclose(logprobs(WITH_BETAS, backend="xla"), LOGPROBS[f"{WITH_BETAS} exact"], atol=1e-4)
 
 
 @pytest.mark.parametrize(("name", "backend"), cases(ROUNDED, ["llama-Q4_K_M", "phi3-Q8_0", "qwen3moe-Q4_1"], []))
@@ -101,6 +115,15 @@ def test_the_float_type_is_the_files(name, dtype):
 
 
 @pytest.mark.parametrize("name", FLOAT32)
+def test_token_ids_match_transformers_in_text_and_chat(name):
+    tokenizer, expected = open_gguf(FIXTURES / f"{name}.gguf").tokenizer, IDS["transformers"][name]
+    texts = IDS["texts"] + IDS["more_texts"]
+    assert [tokenizer.encode(text, add_special_tokens=False) for text in texts] == expected["texts"]
+    assert tokenizer.apply_chat_template(IDS["chat"]) == expected["chat"]
+    assert tokenizer.decode(tokenizer.encode(texts[2])) == texts[2]
+
+
+@pytest.mark.parametrize("name", SAME_IDS)
 def test_token_ids_match_llama_cpp(name):
     tokenizer = open_gguf(FIXTURES / f"{name}.gguf").tokenizer
     assert [tokenizer.encode(text) for text in IDS["texts"]] == IDS["files"][name]

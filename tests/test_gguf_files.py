@@ -103,6 +103,45 @@ def test_gemma_window_patterns(tmp_path):
     for pattern in (3, [True, True, False] * 2):
         path = rewrite(tmp_path, "gemma3", {"gemma3.attention.sliding_window_pattern": pattern})
         assert open_gguf(path).config.windows == (5, 5, None) * 2
+    for pattern, windows in (0, (5, 5)), (1, ()), ([False, True], (None, 5)):
+        path = rewrite(tmp_path, "gemma2", {"gemma2.attention.sliding_window_pattern": pattern})
+        assert open_gguf(path).config.windows == windows
+
+
+def test_keys_that_change_nothing_are_accepted(tmp_path):
+    changes = {
+        "llama.expert_count": 0,
+        "llama.expert_used_count": 0,
+        "llama.attention.causal": True,
+        "llama.rope.scaling.finetuned": True,
+        "tokenizer.ggml.fim_pre_token_id": 9,
+        "tokenizer.ggml.remove_extra_whitespaces": False,
+        "general.sampling.mirostat": 0,
+        "general.license": "mit",
+        "quantize.imatrix.file": "imatrix.dat",
+    }
+    assert_same_model(rewrite(tmp_path, "llama", changes), "llama")
+
+
+def test_the_file_can_ask_for_nfc(tmp_path):
+    tokenizer = open_gguf(rewrite(tmp_path, "llama", {"tokenizer.ggml.normalizer.nfc": True})).tokenizer
+    assert tokenizer.decode(tokenizer.encode("i\u0308")) == "\u00ef"
+
+
+@pytest.mark.parametrize(("last_n", "expected"), [(-1, {"repetition_penalty": 1.5}), (0, {})])
+def test_the_penalty_covers_all_tokens_or_none(tmp_path, last_n, expected):
+    changes = {"general.sampling.penalty_repeat": 1.5, "general.sampling.penalty_last_n": last_n}
+    assert open_gguf(rewrite(tmp_path, "llama", changes)).defaults == expected
+
+
+def test_suppressed_tokens_are_a_default_setting(tmp_path):
+    path = rewrite(tmp_path, "llama", {"tokenizer.ggml.suppress_tokens": [5, 9]})
+    assert open_gguf(path).defaults == {"suppress_tokens": [5, 9]}
+
+
+def test_an_adapter_is_refused():
+    with pytest.raises(ValueError, match=r"lora\.gguf: it is a LoRA adapter"):
+        open_gguf(FIXTURES / "adapter/lora.gguf")
 
 
 def test_llama_3_scaling_survives_in_the_config_for_transformers():
@@ -122,8 +161,17 @@ def test_llama_3_scaling_survives_in_the_config_for_transformers():
         ({"tokenizer.ggml.tokens": ["a", "a"]}, {}, "one token twice"),
         ({"llama.block_count": None}, {}, "lacks llama.block_count"),
         ({"llama.attention.head_count": [8, 4]}, {}, "head_count should be one int"),
-        ({"llama.expert_count": 8}, {}, "expert_count is not supported"),
-        ({"llama.attention.causal": False}, {}, "causal is not supported"),
+        ({"llama.expert_count": 8}, {}, "expert_count' is 8, which is not supported"),
+        ({"llama.attention.causal": False}, {}, "causal' is False"),
+        ({"llama.attention.scale": 0.5}, {}, "attention.scale' is 0.5"),
+        ({"llama.a_key_from_the_future": 1}, {}, "a_key_from_the_future"),
+        ({"llama.nextn_predict_layers": 1}, {}, "nextn_predict_layers"),
+        ({"llama.rope.scaling.attn_factor": 1.5}, {}, "attn_factor is 1.5 without YaRN"),
+        ({"prism.hadamard.version": 1}, {}, "prism.hadamard.version"),
+        ({"tokenizer.ggml.normalizer.lowercase": True}, {}, "lowercase"),
+        ({"tokenizer.ggml.metaspace.prepend_scheme": "first"}, {}, "prepend_scheme is 'first' in a byte-level"),
+        ({"general.sampling.mirostat": 2}, {}, "mirostat"),
+        ({"general.sampling.penalty_repeat": 1.1, "general.sampling.penalty_last_n": 64}, {}, "penalty_last_n is 64"),
         ({"llama.rope.scaling.type": "novel"}, {}, "RoPE scaling, 'novel'"),
         ({"llama.rope.scaling.type": "longrope"}, {}, "needs the tensor rope_factors_short"),
         ({"llama.feed_forward_length": 21}, {}, r"has shape \(20, 16\), not \(21, 16\)"),

@@ -3,11 +3,13 @@
 import math
 from typing import Any
 
+from jaxllm.formats.adapters import NOT_APPLIED
 from jaxllm.formats.checkpoint import FLOATS
-from jaxllm.formats.fields import MAX_HEAD_DIM, Fields
+from jaxllm.formats.fields import MAX_HEAD_DIM, MAX_LAYERS, Fields
 from jaxllm.formats.generation_config import parse_defaults
 from jaxllm.formats.gguf.blocks import read_floats
 from jaxllm.formats.gguf.header import Header
+from jaxllm.formats.gguf.keys import check_keys
 from jaxllm.formats.gguf.vocabulary import end_ids
 
 MODEL_TYPES = {name: name for name in ("llama", "qwen2", "qwen3", "gemma", "gemma2", "phi3", "gpt2")}
@@ -15,20 +17,11 @@ MODEL_TYPES |= {"qwen3moe": "qwen3_moe", "gemma3": "gemma3_text"}
 GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3": 62}  # Only that size scales queries differently, and no key says so.
 
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
+# llama.cpp's converter writes these, but only transformers applies them.
 YARN = {
     "rope.scaling.yarn_beta_fast": ("beta_fast", float),
     "rope.scaling.yarn_beta_slow": ("beta_slow", float),
-    "rope.scaling.yarn_attn_factor": ("attention_factor", float),
     "rope.scaling.yarn_truncate": ("truncate", bool),
-}
-# Keys that would change the result, with the value that does not.
-NEUTRAL = {
-    "attention.causal": True,
-    "attention.max_alibi_bias": 0,
-    "rope.dimension_sections": None,
-    "rope.scaling.alpha": 0,
-    "rope.scaling.yarn_ext_factor": 1,
-    "rope.scaling.yarn_log_multiplier": 0,
 }
 SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 
@@ -48,13 +41,13 @@ class _Model:
 
 def read_hf_config(header: Header) -> dict[str, Any]:
     model, tensors = _Model(header), header.tensors
+    if header.get("general.type", str, "model") == "adapter":
+        raise ValueError(f"it is a LoRA adapter, and {NOT_APPLIED}")
     if (name := model.architecture) not in MODEL_TYPES:
         raise ValueError(f"its architecture is {name!r:.40}; use a model of one of {', '.join(MODEL_TYPES)}")
-    for key, neutral in (NEUTRAL if name == "qwen3moe" else NEUTRAL | {"expert_count": 0}).items():
-        if model.raw(key, neutral) != neutral:
-            raise ValueError(f"{name}.{key} is not supported; use a model without it")
+    check_keys(header, name)
     if "token_embd.weight" not in tensors:
-        raise ValueError("it lacks the tensor token_embd.weight; give a whole model, not an adapter or a vocabulary")
+        raise ValueError("it lacks the tensor token_embd.weight; give a whole model, not only a vocabulary")
 
     width, heads = model.get("embedding_length", int), model.get("attention.head_count", int)
     config = {
@@ -92,7 +85,13 @@ def read_defaults(header: Header) -> dict[str, Any]:
 
     sampling = {name: setting(key) for key, name in SAMPLING.items()}
     sampled = any(value is not None for value in sampling.values())
-    return parse_defaults(Fields(sampling, do_sample=sampled, repetition_penalty=setting("penalty_repeat")))
+    penalty, last_n = setting("penalty_repeat"), header.get("general.sampling.penalty_last_n", int, -1)
+    if last_n == 0:
+        penalty = None
+    elif last_n > 0 and penalty not in (None, 1):
+        raise ValueError(f"its general.sampling.penalty_last_n is {last_n}, but jaxllm penalises all earlier tokens")
+    suppressed = header.items("tokenizer.ggml.suppress_tokens", int, None)
+    return parse_defaults(Fields(sampling, do_sample=sampled, repetition_penalty=penalty, suppress_tokens=suppressed))
 
 
 def _particulars(model: _Model, config: dict[str, Any]) -> dict[str, Any]:
@@ -120,14 +119,22 @@ def _particulars(model: _Model, config: dict[str, Any]) -> dict[str, Any]:
         "attn_logit_softcapping": model.get("attn_logit_softcapping", float, 50.0 if gemma2 else 0.0) or None,
         "final_logit_softcapping": model.get("final_logit_softcapping", float, 30.0 if gemma2 else 0.0) or None,
     }
-    if isinstance(pattern := model.raw("attention.sliding_window_pattern"), list):
-        settings["layer_types"] = ["sliding_attention" if slides else "full_attention" for slides in pattern]
-    elif pattern is not None:
-        settings["sliding_window_pattern"] = pattern
+    if settings["sliding_window"]:
+        settings["layer_types"] = _layer_types(model, 2 if gemma2 else 6)
     if not gemma2:
         local = {"rope_type": "default", "rope_theta": model.get("rope.freq_base_swa", float, 10_000.0)}
         settings["rope_parameters"] = {"full_attention": rope, "sliding_attention": local}
     return settings
+
+
+def _layer_types(model: _Model, period: int) -> list[str]:
+    """The pattern is a flag for each layer, or the period of the layers that have no window."""
+    key = "attention.sliding_window_pattern"
+    if not isinstance(slides := model.raw(key), list):
+        period = model.get(key, int, period)
+        layers = range(min(model.get("block_count", int), MAX_LAYERS))
+        slides = [period == 0 or (layer + 1) % period != 0 for layer in layers]
+    return ["sliding_attention" if flag else "full_attention" for flag in slides]
 
 
 def _rope(model: _Model, head_dim: int, context: int) -> dict[str, Any]:
@@ -149,9 +156,11 @@ def _rope(model: _Model, head_dim: int, context: int) -> dict[str, Any]:
         return rope | original | factors | {"rope_type": "longrope"}
     if scaled and kind == "yarn":
         given = {name: model.get(key, type_) for key, (name, type_) in YARN.items() if model.raw(key) is not None}
-        given.setdefault("attention_factor", gain * (1 + 0.1 * math.log(max(factor, 1))))
+        given["attention_factor"] = gain * (1 + 0.1 * math.log(max(factor, 1)))
         return rope | original | given | {"rope_type": "yarn", "factor": factor}
-    if gain != 1 or kind == "longrope":
+    if gain != 1:
+        raise ValueError(f"its rope.scaling.attn_factor is {gain:g} without YaRN or LongRoPE; convert the model again")
+    if kind == "longrope":
         raise ValueError(f"its RoPE scaling needs the tensor {ROPE_TENSORS[1]}; convert the model again")
     rope |= original if model.architecture == "phi3" else {}
     return rope | {"rope_type": "linear", "factor": factor} if scaled else rope

@@ -38,6 +38,7 @@ UNNAMED = {"gpt2": "gpt-2", "qwen2": "qwen2"}  # Old files name no pre-tokenizer
 END_TOKENS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"}
 END_TOKENS |= {"<end_of_turn>", "<eos>", "<EOT>", "<｜end▁of▁sentence｜>"}
 CONTROL_TOKENS = END_TOKENS | {"<start_of_turn>", "<|im_start|>"}  # Old files mark some of these as plain text.
+PREPEND_SCHEME = "tokenizer.ggml.metaspace.prepend_scheme"
 ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 
 
@@ -128,8 +129,11 @@ def _byte_level(header: Header, vocab: dict[str, int]) -> dict[str, Any]:
     splits = [dict(type="Split", pattern={"Regex": p}, behavior="Isolated", invert=False) for p in PRE_TOKENIZERS[name]]
     to_bytes = dict(type="ByteLevel", add_prefix_space=False, trim_offsets=False, use_regex=False)
     merges = header.items("tokenizer.ggml.merges", str)
+    if (scheme := header.get(PREPEND_SCHEME, str, "never")) != "never":
+        raise ValueError(f"its {PREPEND_SCHEME} is {scheme!r:.40} in a byte-level tokenizer; load the safetensors")
+    composed = header.get("tokenizer.ggml.normalizer.nfc", bool, name in COMPOSED)
     return {
-        "normalizer": {"type": "NFC"} if name in COMPOSED else None,
+        "normalizer": {"type": "NFC"} if composed else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, to_bytes]},
         "model": dict(type="BPE", vocab=vocab, merges=merges, ignore_merges=name in WHOLE_WORDS),
         "decoder": to_bytes,
@@ -137,25 +141,42 @@ def _byte_level(header: Header, vocab: dict[str, int]) -> dict[str, Any]:
 
 
 def _sentencepiece(header: Header, vocab: dict[str, int], types: list[int], unknown: str | None) -> dict[str, Any]:
+    merges = _merges(header, vocab, types)
+    model = dict(type="BPE", vocab=vocab, merges=merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    # Many files name no scheme. transformers gives those of this architecture "first".
+    scheme = header.get(PREPEND_SCHEME, str, "first" if header.get("general.architecture", str) == "llama" else None)
+    if scheme not in (None, "first", "always", "never"):
+        raise ValueError(f"its {PREPEND_SCHEME} is {scheme!r:.40}, not first, always or never; get a fresh copy")
+    if not header.get("tokenizer.ggml.add_space_prefix", bool, True):
+        scheme = "never"
+
+    decoders: list[Any] = [dict(type="Replace", pattern={"String": "▁"}, content=" ")]
+    decoders += [dict(type="ByteFallback"), dict(type="Fuse")]
+    if scheme != "never":
+        decoders.append(dict(type="Strip", content=" ", start=1, stop=0))
+    definition = {"model": model, "decoder": {"type": "Sequence", "decoders": decoders}}
+    if scheme is not None:
+        metaspace = dict(type="Metaspace", replacement="▁", prepend_scheme=scheme, split=False)
+        return definition | {"pre_tokenizer": metaspace}
+    # As in Phi-3, a space comes before each stretch of text between special tokens, even one that starts with a space.
+    normalizers = [dict(type="Prepend", prepend="▁"), dict(type="Replace", pattern={"String": " "}, content="▁")]
+    return definition | {"normalizer": {"type": "Sequence", "normalizers": normalizers}}
+
+
+def _merges(header: Header, vocab: dict[str, int], types: list[int]) -> list[tuple[str, str]]:
     """SentencePiece joins whichever neighbours make the best-scored piece, so every cut of a piece is a merge."""
-    scores = _per_token(header, "scores", float, len(vocab), 0.0)
     normal = TokenType.NORMAL
+    pieces = {piece: index for piece, index in vocab.items() if types[index] == normal}
+    scores = _per_token(header, "scores", float, len(vocab), 0.0)
+    if len({scores[index] for index in pieces.values()}) == 1:
+        # A folder without tokenizer.model is converted with one score for all. SentencePiece numbers its pieces
+        # from the best score down, except that Llama's and Mistral's runs of spaces are merged last.
+        scores = [-index if piece.strip("▁") else -len(vocab) for piece, index in vocab.items()]
     cuts = [
         (-scores[index], -cut, -len(piece), piece[:cut], piece[cut:])  # On a tie, a run grows from its left end.
-        for piece, index in vocab.items()
-        if types[index] == normal and len(piece) <= 512  # SentencePiece's own limit.
+        for piece, index in pieces.items()
+        if len(piece) <= 512  # SentencePiece's own limit.
         for cut in range(1, len(piece))
         if piece[:cut] in vocab and piece[cut:] in vocab
     ]
-    merges = [cut[3:] for cut in sorted(cuts)]
-    normalizers: list[Any] = [dict(type="Replace", pattern={"String": " "}, content="▁")]
-    decoders: list[Any] = [dict(type="Replace", pattern={"String": "▁"}, content=" ")]
-    decoders += [dict(type="ByteFallback"), dict(type="Fuse")]
-    if header.get("tokenizer.ggml.add_space_prefix", bool, True):
-        normalizers.insert(0, dict(type="Prepend", prepend="▁"))
-        decoders.append(dict(type="Strip", content=" ", start=1, stop=0))
-    return {
-        "normalizer": {"type": "Sequence", "normalizers": normalizers},
-        "model": dict(type="BPE", vocab=vocab, merges=merges, unk_token=unknown, fuse_unk=True, byte_fallback=True),
-        "decoder": {"type": "Sequence", "decoders": decoders},
-    }
+    return [(left, right) for *_, left, right in sorted(cuts)]
