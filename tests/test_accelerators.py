@@ -89,7 +89,7 @@ def test_the_benchmark_prints_its_table(capsys):
     [
         (small.DENSE, {}, 1e-3),
         (small.SPARSE, {}, 1e-3),
-        (small.DENSE, {"quantize": "int4", "kv_cache": "int8"}, 0.05),
+        (small.DENSE, {"quantize": "int4", "dtype": "float32", "kv_cache": "int8"}, 0.05),
         (small.DENSE, {"dtype": "bfloat16"}, 0.1),
         (WIDE, {"dtype": "bfloat16"}, 0.1),
         (WIDE, {"dtype": "float16", "quantize": "int4"}, 0.02),

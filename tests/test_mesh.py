@@ -78,7 +78,7 @@ def test_every_family(folder):
     ids=["dense", "experts", "padded experts"],
 )
 def test_quantised(config, options):
-    config = dataclasses.replace(config, layers=1)
+    config, options = dataclasses.replace(config, layers=1), options | {"dtype": "float32"}
     sharded, single = small.load(config, mesh=mesh(2, 4), **options), small.load(config, **options)
     jax.tree.map(np.testing.assert_array_equal, named(sharded.params), named(single.params))
     assert_same(sharded, single)

@@ -51,7 +51,7 @@ def load(
     max_context = None if max_context is None else CAP.check("max_context", max_context)
     devices = _checked_mesh(mesh)
     checkpoint = source if isinstance(source, Checkpoint) else open_checkpoint(source, revision, max_context)
-    config = dataclasses.replace(checkpoint.config, dtype=dtype or checkpoint.config.dtype)
+    config = dataclasses.replace(checkpoint.config, dtype=dtype or _default_dtype(checkpoint.config.dtype, mode))
     defaults = override_defaults(checkpoint.defaults, generation_config)
     _check_memory(checkpoint, config, mode, devices)
     chosen = dataclasses.replace(choose_backend(backend, config, devices), kv_cache=kv_cache)
@@ -70,6 +70,11 @@ def save(model: Model, folder: str | os.PathLike[str], format: str = "orbax") ->
     """Write a folder that `load` opens on any mesh or back end. With `format="hf"`, transformers opens it too."""
     read = named(unpack(model.packed)).__getitem__
     write_checkpoint(Checkpoint(model.config, read, model.tokenizer, model.defaults, model.hf_config), folder, format)
+
+
+def _default_dtype(stored: FloatType, mode: str | None) -> FloatType:
+    """float32 rules out the fast quantised products. bfloat16 has its range, so nothing can overflow that did not."""
+    return "bfloat16" if mode and stored == "float32" else stored
 
 
 def _check_memory(checkpoint: Checkpoint, config: Config, mode: str | None, mesh: Mesh | None) -> None:
