@@ -1,20 +1,29 @@
 """Batch files, in process."""
 
+import csv
+import dataclasses
 import fcntl
 import io
 import json
 import random
+import shutil
 from pathlib import Path
 
 import pytest
+import small
+from safetensors.numpy import load_file, save_file
 from test_formats_fuzz import ODD, mutated
 
 import jaxllm
 from jaxllm import cli
-from jaxllm.cli import batch, batch_input
+from jaxllm.cli import batch, batch_identity, batch_input
+from jaxllm.cli.batch_identity import Identity, load_identified
 from jaxllm.cli.batch_output import BatchOutput, Run
+from jaxllm.cli.options import Loading
 from jaxllm.cli.prompts import Framing
 from jaxllm.engine.settings import NAMES
+from jaxllm.formats.checkpoint import Lazy
+from jaxllm.model.params import specs
 
 ROOT = Path(__file__).parent.parent
 LLAMA = ROOT / "tests" / "fixtures" / "families" / "llama"
@@ -33,7 +42,7 @@ def output(tmp_path):
 
 @pytest.fixture
 def run(model, output, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(jaxllm, "load", lambda *_, **__: model)
+    monkeypatch.setattr(jaxllm, "load", loading_as(model))
 
     def run(content, *flags):
         (tmp_path / "in.jsonl").write_bytes(content if isinstance(content, bytes) else lines(content))
@@ -42,6 +51,17 @@ def run(model, output, tmp_path, capsys, monkeypatch):
         return status, capsys.readouterr().err
 
     return run
+
+
+def loading_as(model):
+    """A quicker `load`. It asks for every tensor, but gives a model that is already there."""
+
+    def load(checkpoint, **_):
+        for name in specs(checkpoint.config):
+            checkpoint.read(name)
+        return model
+
+    return load
 
 
 def lines(rows):
@@ -118,17 +138,20 @@ def test_any_row_gives_a_job_or_an_error(model):
     for fields in rows + [mutated(rich, rng) for _ in range(300)]:
         row = batch._prepared(batch_input.Line(1, 1, json.dumps(fields)), model, Framing(), {}, Run("", "", 0))
         assert (row.job is None) != (row.error is None)
-        json.dumps(row.id, allow_nan=False)
+        json.dumps(row.copied, allow_nan=False)
         outcomes.add(row.job is None)
     assert outcomes == {True, False}
 
 
-def test_any_earlier_output_is_taken_up_or_refused_whole(output):
+@pytest.mark.parametrize("version", [1, 2])
+def test_any_earlier_output_is_taken_up_or_refused_whole(output, version):
     rng, outcomes = random.Random(0), set()
-    stored = results(ROOT / "checkpoints" / "batch-v1.jsonl")
+    stored = results(ROOT / "checkpoints" / f"batch-v{version}.jsonl")
+    run = stored[0]["run"]
+    identity = Identity(run.get("model", ""), run["options"], run["options"])
     for _ in range(300):
         file = io.BytesIO(content := lines(mutated(stored, rng)))
-        earlier = BatchOutput(file, stored[0]["run"]["input"], stored[0]["run"]["options"], None, last_line=4)
+        earlier = BatchOutput(file, run["input"], identity, None, last_line=4)
         try:
             earlier.take_up(output)
         except ValueError as error:
@@ -146,6 +169,196 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(run, output):
 
     messy = b"\xef\xbb\xbf" + lines(ROWS).replace(b"\n", b" \r\n\r\n").rstrip()
     assert outcome(messy) == outcome(ROWS)
+
+
+PEOPLE = [
+    {"id": "007", "prompt": 'Say "hi", then;\tgo\non', "temperature": 0.5, "max_new_tokens": 3, "topic": "a, b"},
+    {"id": "b", "prompt": " 12", "stop": "5", "logprobs": True, "topic": ""},
+    {"id": "c", "messages": [{"role": "user", "content": "Grüß"}], "stop": ["a", "b"], "topic": "true"},
+]
+
+
+def table(rows, **dialect):
+    def cell(value):
+        return value if isinstance(value, str) else json.dumps(value).replace("true", "TRUE")
+
+    file = io.StringIO()
+    writer = csv.DictWriter(file, list(dict.fromkeys(name for row in rows for name in row)), **dialect)
+    writer.writeheader()
+    writer.writerows({name: cell(value) for name, value in row.items()} for row in rows)
+    return file.getvalue()
+
+
+@pytest.fixture
+def answers(run, output):
+    """The results, less what says where they came from."""
+
+    def answers(content, status=0):
+        output.unlink(missing_ok=True)
+        content = content.encode() if isinstance(content, str) else content
+        assert run(content, "--temperature", 1, "--seed", 1, "--max-new-tokens", 4)[0] == status
+        return [{name: one[name] for name in one if name not in ("line", "run")} for one in results(output)]
+
+    return answers
+
+
+FORMS = {
+    "csv": table(PEOPLE),
+    "tsv": table(PEOPLE, delimiter="\t"),
+    "all quoted": table(PEOPLE, quoting=csv.QUOTE_ALL, lineterminator="\n"),
+    "German Excel": "\ufeffsep=;\r\n" + table(PEOPLE, delimiter=";").replace("0.5;3", "0,5;3,00") + ";;;;\r\n",
+    "titled": "My prompts,,\n\n"
+    + table(PEOPLE).replace("prompt,temperature,max_new_tokens", "Prompt,TEMPERATURE ,Max new tokens"),
+    "array": json.dumps(PEOPLE),
+    "indented array": "\ufeff" + json.dumps(PEOPLE, indent=2, ensure_ascii=False),
+    "indented objects": "\n".join(json.dumps(row, indent=2) for row in PEOPLE),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_tables_and_arrays_give_what_json_lines_give(answers, form):
+    expected = answers(PEOPLE)
+    assert answers(FORMS[form]) == expected
+    assert [(one["id"], one["topic"]) for one in expected] == [("007", "a, b"), ("b", ""), ("c", "true")]
+
+
+def test_a_table_of_prompts_alone_keeps_its_commas_and_a_padded_one_loses_its_padding(answers):
+    assert answers('prompt\nOne, two\n"3, 4"\n') == answers([{"prompt": "One, two"}, {"prompt": "3, 4"}])
+    assert answers('id, prompt\na, "One, two"\n') == answers([{"id": "a", "prompt": "One, two"}])
+
+
+def test_a_cell_that_could_be_misread_is_an_error(answers):
+    cells = {
+        b"One, two,,1": "4 cells and the header 3",
+        b"Hi,1.000,": "'1.000'",
+        b"Hi,1.23457E+11,": "'1.23457E+11'",
+        b'Hi,,"2,0"': "'2,0'",
+        b"caf\xe9,,": "not UTF-8",
+        b",1,": "either",
+    }
+    failed = answers(b"prompt,seed,eos_token_id\n" + b"\n".join(cells), status=1)
+    for number, (result, cause) in enumerate(zip(failed, cells.values(), strict=True), 2):
+        assert result["error"].startswith(f"line {number}: ") and cause in result["error"]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"question,answer\nHi,Hello\n", 'a column named "prompt"'),
+        (b"prompt,temprature\nHi,1\n", "did you mean temperature"),
+        (b"prompt,Prompt\nHi,Ho\n", "two columns"),
+        (b'prompt\tid\nHi\t1\n"Hi" she said\t2\n', "row 3 cannot be read"),
+        (b'prompt,id\n"Hi,1\nHo,2\n', "row 2 cannot be read"),
+        (b'[{"prompt": "Hi"},\n]', "not valid JSON"),
+        ("prompt\nHi".encode("utf-16"), "save it as UTF-8"),
+    ],
+)
+def test_a_file_that_cannot_be_read_is_refused_with_the_cause(run, content, cause):
+    status, err = run(content)
+    assert status == 2 and "in.jsonl: " in err and cause in err
+
+
+def test_extra_fields_are_copied_and_replace_no_result(answers):
+    extra = {"label": {"a": [1.0]}, "step": 2, "prompt_id": 3, "note": None}
+    plain, bad = answers([{"prompt": "Hi"}, {"prompt": ""}], status=1)
+    rows = [{"prompt": "Hi", "text": "gold", "run": 1, "score": float("nan")} | extra, {"prompt": ""} | extra]
+    assert answers(rows, status=1) == [
+        plain | extra | {"input_text": "gold", "input_run": 1, "score": None},
+        bad | extra,
+    ]
+
+
+def test_a_near_miss_of_a_setting_is_an_error(answers):
+    misses = {"Temperature": "temperature", "topP": "top_p", "top-k": "top_k", "sede": "seed", "stops": "stop"}
+    misses |= {"max_tokens": "max_new_tokens", "n": "num_return_sequences", "system_prompt": "system"}
+    failed = answers([{"prompt": "Hi", name: 1} for name in misses], status=1)
+    for result, meant in zip(failed, misses.values(), strict=True):
+        assert f"did you mean {meant}?" in result["error"]
+
+
+def test_a_row_may_have_its_own_system_message(answers):
+    messages = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Hi"}]
+    assert answers("system,prompt\nBe brief,Hi\n") == answers([{"messages": messages}])
+
+
+def test_openais_batch_lines_give_what_our_rows_give(answers, model):
+    def line(url, **body):
+        return {"custom_id": "r", "method": "POST", "url": f"/v1/{url}", "body": {"model": "gpt-4o", **body}}
+
+    asked, rule = {"role": "user", "content": "Hi"}, {"content": "Be brief"}
+    theirs = [
+        line("chat/completions", messages=[rule | {"role": "developer"}, asked], max_tokens=2, tool_choice="auto"),
+        line("chat/completions", messages=[asked], max_completion_tokens=3, n=2, response_format={"type": "text"}),
+        line("completions", prompt="Hi", temperature=0, logprobs=0, logit_bias={"70": 3}, user="me"),
+    ]
+    ours = [
+        {"messages": [rule | {"role": "system"}, asked], "max_new_tokens": 2},
+        {"messages": [asked], "max_new_tokens": 3, "num_return_sequences": 2},
+        {"prompt": model.tokenizer.encode("Hi"), "temperature": 0, "logprobs": True, "logit_bias": {"70": 3}},
+    ]
+    assert answers(theirs) == answers([row | {"id": "r", "custom_id": "r"} for row in ours])
+    refused = {
+        "/v1/embeddings": line("embeddings", input="Hi"),
+        "'tool_choice'": line("chat/completions", messages=[asked], tool_choice="required"),
+        "response_format": line("chat/completions", messages=[asked], response_format={"type": "json_schema"}),
+    }
+    for result, cause in zip(answers(list(refused.values()), status=1), refused, strict=True):
+        assert result["id"] == "r" and cause in result["error"]
+
+
+@pytest.mark.slow
+def test_openais_response_format_is_a_schema(answers):
+    form = {"type": "json_schema", "json_schema": {"name": "digit", "schema": {"enum": [1, 2]}}}
+    (result,) = answers([{"body": {"messages": [{"role": "user", "content": "Hi"}], "response_format": form}}])
+    assert result["text"] in ("1", "2")
+
+
+def test_resuming_follows_the_weights_and_not_their_name(run, output, tmp_path):
+    first, second, renamed = (shutil.copytree(LLAMA, tmp_path / name) for name in ("a/final", "b/final", "other"))
+
+    def train(folder):
+        tensors = load_file(folder / "model.safetensors")
+        tensors["model.layers.1.mlp.up_proj.weight"] = tensors["model.layers.1.mlp.up_proj.weight"] * 1.01
+        save_file(tensors, folder / "model.safetensors")
+
+    def resume(folder):
+        status, err = run(ROWS, "--resume", "--model", folder)
+        return status, "other weights" in err
+
+    assert resume(first) == (0, False)
+    output.write_bytes(begun := output.read_bytes().splitlines(keepends=True)[0])
+    train(second)
+    assert resume(second) == (2, True)
+    train(first)
+    assert resume(first) == (2, True) and output.read_bytes() == begun
+    assert resume(renamed) == (0, False) and len(results(output)) == len(ROWS)
+    (renamed / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    assert resume(renamed) == (2, True)
+
+
+def test_the_digest_of_large_weights_reads_little_and_sees_each_tensor_and_new_tokens(monkeypatch):
+    stored, fetched = small.checkpoint(dataclasses.replace(small.DENSE, layers=1, vocab=4096, hidden=2048)), []
+    monkeypatch.setattr(jaxllm, "load", loading_as(None))
+
+    def digest(changed=None, rows=slice(None)):
+        def read(name):
+            tensor = stored.read(name).copy()
+            tensor[rows] += name == changed
+            return Lazy(tensor.shape, tensor.dtype, lambda index: fetched.append(tensor[index].size) or tensor[index])
+
+        monkeypatch.setattr(batch_identity, "open_checkpoint", lambda *_: dataclasses.replace(stored, read=read))
+        return load_identified(Loading(), Framing(), {})[1].model
+
+    names = list(specs(stored.config))
+    assert digest() and sum(fetched) < 0.1 * sum(stored.read(name).size for name in names)
+    assert len({digest(), digest(), digest("embedding", -10), *map(digest, names)}) == 2 + len(names)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["checkpoints/v1-int8", "tests/fixtures/gguf/llama-Q4_0.gguf"])
+def test_the_digest_is_the_same_on_any_back_end_or_mesh(source):
+    choices = {"backend": "auto"}, {"backend": "xla", "max_batch": 1}, {"mesh": "model=2"}
+    assert len({load_identified(Loading(model=str(ROOT / source), **one), Framing(), {})[1] for one in choices}) == 1
 
 
 def test_resuming_from_any_cut_completes_the_file_with_the_same_seeds(run, output):
@@ -176,14 +389,14 @@ def test_an_output_is_never_lost(run, output):
     with output.open() as held:
         fcntl.flock(held, fcntl.LOCK_EX)
         assert "another run" in refusal(ROWS, "--resume")
-    output.write_bytes(written.replace(b'"version": 1', b'"version": 2'))
+    output.write_bytes(written.replace(b'"version": 2', b'"version": 3'))
     assert "newer" in refusal(ROWS, "--resume")
     for other in b"my notes", lines(ROWS), written * 2:
         output.write_bytes(other)
         assert "not as jaxllm wrote it" in refusal(ROWS, "--resume")
 
 
-@pytest.mark.parametrize("arguments", [(ROWS, "--top-p", 7), (json.dumps(ROWS, indent=2).encode(),)])
+@pytest.mark.parametrize("arguments", [(ROWS, "--top-p", 7), (json.dumps(ROWS, indent=2).encode()[:-5],)])
 def test_a_mistake_in_the_flags_or_the_whole_file_is_one_error_and_leaves_no_output(run, output, arguments):
     status, err = run(*arguments)
     assert (status, err.count("\n"), output.exists()) == (2, 1, False)
@@ -201,8 +414,9 @@ def test_few_rows_are_held_and_each_is_flushed_as_it_finishes(run, output, model
     assert len(results(output)) == 40 and model.max_batch < max(held) <= 2 * model.max_batch + 1
 
 
-def test_the_stored_sample_of_version_1_resumes(run, output):
-    sample = ROOT / "checkpoints" / "batch-v1.jsonl"
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_stored_sample_of_each_version_resumes(run, output, version):
+    sample = ROOT / "checkpoints" / f"batch-v{version}.jsonl"
     output.write_bytes(sample.read_bytes().splitlines(keepends=True)[0])
     assert run(sample.with_name("batch-input.jsonl").read_bytes(), "--max-new-tokens", 4, "--resume")[0] == 1
     for result, stored in zip(results(output), results(sample), strict=True):

@@ -43,7 +43,7 @@ def printed(capsys, monkeypatch):
 def test_a_reply(printed, tiny, monkeypatch, command):
     monkeypatch.setattr(jaxllm, "load", lambda *_, **__: tiny)
     monkeypatch.setattr(tiny.tokenizer, "piece", lambda _: "\x1b]0;title\x07\x9b2J\r\x7f".encode())
-    status, text = printed(*command.split(), "--max-new-tokens", 3, "--min-new-tokens", 3)
+    status, text = printed(*command.split(), "--model", TINY, "--max-new-tokens", 3, "--min-new-tokens", 3)
     assert status == 0 and "title" in text
 
 

@@ -1,15 +1,15 @@
 """`jaxllm generate --input`: keeps the scheduler full with a few rows at a time, and writes each as it finishes."""
 
 import contextlib
-import hashlib
-import json
-import os
+import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from jaxllm.cli.batch_fields import copied_fields, read_question
+from jaxllm.cli.batch_identity import load_identified
 from jaxllm.cli.batch_input import BatchInput, Line
 from jaxllm.cli.batch_output import BatchOutput, Run, open_output
 from jaxllm.cli.console import as_record, complain, counted, note, progress
@@ -26,7 +26,7 @@ SHOWN_ERRORS = 10
 @dataclass(eq=False)
 class Row:
     line: int
-    id: Any = None
+    copied: dict[str, Any] = field(default_factory=dict)  # Its id, and the user's own fields.
     job: Job | None = None
     error: str | None = None
 
@@ -36,25 +36,25 @@ class Row:
 
     def result(self) -> dict[str, Any]:
         """An error that is not the row's own, such as a lack of memory, is raised, so that resuming tries again."""
-        label = {} if self.id is None else {"id": self.id}
         try:
             if self.job is None:
                 raise ValueError(self.error)
             records = [as_record(request.generation) for request in self.job.requests]
         except ValueError as error:
-            return label | {"error": f"line {self.line}: {error}"}
-        return label | (records[0] if self.job.single else {"sequences": records})
+            return self.copied | {"error": f"line {self.line}: {error}"}
+        return self.copied | (records[0] if self.job.single else {"sequences": records})
 
 
 def run_batch(
     input: Path, output: Path | None, resume: bool, framing: Framing, loading: Loading, settings: dict[str, Any]
 ) -> int:
     with contextlib.closing(BatchInput(input)) as lines, open_output(output, resume) as file:
-        options = _digest(framing, loading, settings)
-        results = BatchOutput(file, lines.digest, options, settings.get("seed"), lines.last_line)
+        model, identity = load_identified(loading, framing, settings)
+        results = BatchOutput(file, lines.digest, identity, settings.get("seed"), lines.last_line)
         if output and resume:
             results.take_up(output)
-        model = loading.load()
+        if results.run.model is None:
+            complain("warning", f"{output} is of version 1, which knows the model by its name and not by its weights")
         framing.check(model)
         settings = with_draft_model(settings, loading)
         # A mistake in the flags is one error, and not one for each row.
@@ -75,28 +75,19 @@ def run_batch(
     return 1 if results.bad_rows else 0
 
 
-def _digest(framing: Framing, loading: Loading, settings: dict[str, Any]) -> str:
-    """Of the flags that decide the results. The devices, the draft and the model's parent folder may change."""
-    model = os.path.basename(os.path.abspath(loading.model))
-    flags = {name: getattr(loading, name) for name in ("revision", "dtype", "quantize", "kv_cache", "max_context")}
-    flags |= vars(framing) | settings | {"model": model, "seed": None, "draft": None}
-    given = sorted((name, value) for name, value in flags.items() if value is not None and value is not False)
-    return hashlib.sha256(json.dumps(given).encode()).hexdigest()[:16]
-
-
 def _prepared(line: Line, model: Model, framing: Framing, settings: dict[str, Any], run: Run) -> Row:
     row = Row(line.number)
     try:
         fields = line.fields()
-        row.id = fields.pop("id", None)
-        match fields.pop("prompt", None), fields.pop("messages", None):
-            case str(text), None:
-                prompt = framing.prompt(model, text)
-            case ([int(), *_] as prompt, None) | (None, [dict(), *_] as prompt):
-                pass
-            case _:
-                raise ValueError('a row needs either "prompt" (text or token ids) or "messages" (a list of objects)')
-        row.job = prepare(model, prompt, **settings | {"seed": run.row_seed(line.row)} | fields)
+        row.copied = copied_fields(fields)
+        question = read_question(fields)
+        prompt = question.prompt
+        if isinstance(prompt, str) and not question.raw:
+            if question.system is not None:
+                framing = dataclasses.replace(framing, system=question.system)
+                framing.check(model)
+            prompt = framing.prompt(model, prompt)
+        row.job = prepare(model, prompt, **settings | {"seed": run.row_seed(line.row)} | question.settings)
     except (ValueError, TypeError, RecursionError) as error:
         row.error = str(error).replace(" in row 0", "")  # That counts the rows of one job, not of the file.
     return row

@@ -13,9 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from jaxllm.cli.batch_identity import Identity
 from jaxllm.cli.console import write_json
 
-VERSION = 1
+VERSION = 2
 SEED_BITS = 53  # Readers that hold every number as a double keep these exact.
 _OPENING = b'{"line": '  # How every result starts.
 
@@ -28,20 +29,23 @@ class Run:
     options: str
     seed: int
     version: int = VERSION
+    model: str | None = None  # A digest, from version 2 on.
 
     def row_seed(self, row: int) -> int:
         return int.from_bytes(hashlib.sha256(f"{self.seed} {row}".encode()).digest()[:8]) % 2**SEED_BITS
 
 
 class BatchOutput:
-    def __init__(self, file: BinaryIO, input: str, options: str, seed: int | None, last_line: int) -> None:
-        self._file, self._seeded = file, seed is not None
-        self.run = Run(input, options, secrets.randbits(SEED_BITS) if seed is None else seed)
+    def __init__(self, file: BinaryIO, input: str, identity: Identity, seed: int | None, last_line: int) -> None:
+        self._file, self._identity, self._seeded = file, identity, seed is not None
+        seed = secrets.randbits(SEED_BITS) if seed is None else seed
+        self.run = Run(input, identity.options, seed, model=identity.model)
         self.has_line = bytearray(last_line + 1)
         self.rows = self.bad_rows = 0
 
     def write(self, line: int, result: dict[str, Any]) -> None:
-        write_json({"line": line, **result, "run": vars(self.run)}, self._file)
+        run = {name: value for name, value in vars(self.run).items() if value is not None}
+        write_json({"line": line, **result, "run": run}, self._file)
         self._count(line, result)
 
     def take_up(self, path: Path) -> None:
@@ -71,8 +75,12 @@ class BatchOutput:
         self._file.truncate()
 
     def _adopt(self, stored: Run) -> None:
+        if stored.version == 1 and not self.rows:  # A file is completed in the version that it was begun in.
+            self.run = dataclasses.replace(self.run, options=self._identity.options_v1, version=1, model=None)
         if stored.input != self.run.input:
             raise _MismatchError("holds the results of a different input; resume with that one")
+        if stored.model != self.run.model:
+            raise _MismatchError("was made by a model with other weights, config or template; resume with that one")
         if stored.options != self.run.options:
             raise _MismatchError("was made with another model or other settings; resume with the same flags")
         if stored.seed != self.run.seed and self._seeded:

@@ -25,7 +25,7 @@ def generate(
     as_json: AsJson = False,
     loading: Loading,
     flags: AllSettings,
-    input: Annotated[Path | None, typer.Option(help="One JSON row for each prompt.", rich_help_panel=BATCH)] = None,
+    input: Annotated[Path | None, typer.Option(help="Prompts in JSON, CSV or TSV.", rich_help_panel=BATCH)] = None,
     output: Annotated[Path | None, typer.Option(help="Where their results go.", rich_help_panel=BATCH)] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Complete the output.", rich_help_panel=BATCH)] = False,
 ) -> int:
