@@ -16,7 +16,7 @@ from benchmarks import models
 from benchmarks.engines import CORES, ENGINES, choices
 from benchmarks.gguf_files import gguf_file
 from benchmarks.report import describe, summarize
-from benchmarks.tuning import Contestant
+from benchmarks.tuning import Contestant, run_round
 from benchmarks.workers import EngineFailed, Task
 from jaxllm.backend import Backend, Choice
 from jaxllm.engine.ceilings import gauge
@@ -52,12 +52,9 @@ def race(kind, folder, cache, tasks, measure, options):
     path, contestants, failed = gguf_file(folder, kind, cache), {}, {}
     with ExitStack() as stack:
         for engine in (engine for engine in options.engines if choices(engine, kind)):
-            contestant = stack.enter_context(closing(Contestant(engine, kind, folder, cache, tasks)))
+            contestant = stack.enter_context(closing(Contestant(engine, choices(engine, kind), folder, cache, tasks)))
             try:
-                if options.tune != "never":
-                    contestant.tune(again=options.tune == "again")
-                for task in tasks:
-                    contestant.speed(task)
+                contestant.get_ready(options.tune)
                 contestants[engine] = contestant
             except EngineFailed as error:
                 failed[engine] = str(error)
@@ -66,9 +63,7 @@ def race(kind, folder, cache, tasks, measure, options):
         for number in range(options.rounds):
             print(f"{kind}: round {number + 1} of {options.rounds}", file=sys.stderr)
             limits.append(measure())
-            for task in tasks:
-                for engine in list(contestants)[:: -1 if number % 2 else 1]:
-                    speeds[task][engine].append(contestants[engine].speed(task))
+            run_round(contestants, tasks, number, speeds)
         return {
             "tasks": {task.name: summarize(speeds[task], ceilings(path, kind, task, limits)) for task in tasks},
             "peak_bytes": {engine: contestant.peak_bytes for engine, contestant in contestants.items()},

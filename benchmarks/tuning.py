@@ -3,7 +3,6 @@
 import json
 import sys
 
-from benchmarks.engines import choices
 from benchmarks.gguf_files import gguf_file
 from benchmarks.workers import Worker
 
@@ -11,8 +10,8 @@ from benchmarks.workers import Worker
 class Contestant:
     """One engine on one format, with a worker for each of the settings in use."""
 
-    def __init__(self, engine, kind, folder, cache, tasks):
-        self.engine, self.choices, self.tasks = engine, choices(engine, kind), tasks
+    def __init__(self, engine, choices, folder, cache, tasks, module="benchmarks.workers"):
+        self.engine, self.choices, self.tasks, self.module = engine, choices, tasks, module
         self.folder, self.cache, self.workers = folder, cache, {}
         self.settings = {task: {name: values[0] for name, values in self.choices.items()} for task in tasks}
 
@@ -21,7 +20,7 @@ class Contestant:
         if (key := json.dumps(settings)) not in self.workers:
             weights = settings.pop("weights")
             path = self.folder if weights == "hf" else gguf_file(self.folder, weights, self.cache)
-            self.workers[key] = Worker(self.engine, path, self.tasks, settings)
+            self.workers[key] = Worker(self.module, self.engine, path, self.tasks, settings)
         return self.workers[key].speed(task)
 
     def tune(self, again):
@@ -34,6 +33,13 @@ class Contestant:
                 known[key] = self._search(task)
                 path.write_text(json.dumps(known, indent=1))
             self.settings[task] = known[key]
+
+    def get_ready(self, tune):
+        """Settles on settings, where `tune` is "once", "again" or "never", and runs every task until it is warm."""
+        if tune != "never":
+            self.tune(again=tune == "again")
+        for task in self.tasks:
+            self.speed(task)
 
     def _search(self, task):
         """Change one setting at a time, and keep the change if it wins an interleaved race."""
@@ -55,3 +61,10 @@ class Contestant:
     def close(self, keep=None):
         for key in self.workers.keys() - {json.dumps(keep)}:
             self.workers.pop(key).close()
+
+
+def run_round(contestants, tasks, number, speeds):
+    """Adds one speed to each `speeds[task][engine]`. The engines' order is reversed in every other round."""
+    for task in tasks:
+        for engine in list(contestants)[:: -1 if number % 2 else 1]:
+            speeds[task][engine].append(contestants[engine].speed(task))

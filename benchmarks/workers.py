@@ -30,9 +30,10 @@ class EngineFailed(Exception):
 
 
 class Worker:
-    def __init__(self, engine, path, tasks, settings):
-        sizes = max(task.rows for task in tasks), max(task.prompt + task.steps + 1 for task in tasks)
-        command = [sys.executable, "-m", "benchmarks.workers", json.dumps([engine, str(path), *sizes, settings])]
+    """`module` calls `serve` when it is run. A task is a named tuple that travels as JSON."""
+
+    def __init__(self, module, engine, path, tasks, settings):
+        command = [sys.executable, "-m", module, json.dumps([engine, str(path), tasks, settings])]
         if engine == "openvino":  # No network, because it comes with telemetry.
             command = ["unshare", "-rn" if os.getuid() else "-n", *command]
         self.log, self.warm, self.peak_bytes = tempfile.TemporaryFile("w+"), set(), 0  # noqa: SIM115
@@ -81,7 +82,15 @@ def measure(generate, task, random):
     return task.rows * task.steps / decoding
 
 
-def serve(engine, path, rows, length, settings):
+def start(engine, path, tasks, settings):
+    tasks = [Task(*task) for task in tasks]
+    rows, length = max(task.rows for task in tasks), max(task.prompt + task.steps + 1 for task in tasks)
+    generate, random = ENGINES[engine](path, rows, length, **settings), np.random.default_rng(0)
+    return lambda task: measure(generate, Task(*task), random)
+
+
+def serve(start):
+    """A worker's own side. `start` loads the engine, and gives the function that measures a task."""
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # Engines print.
 
@@ -89,11 +98,11 @@ def serve(engine, path, rows, length, settings):
         peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
         print(json.dumps([value, int(peak[1]) * 1024]), file=answers)
 
-    generate, random = ENGINES[engine](path, rows, length, **settings), np.random.default_rng(0)
+    speed = start(*json.loads(sys.argv[1]))
     answer(None)
     for line in sys.stdin:
-        answer(measure(generate, Task(*json.loads(line)), random))
+        answer(speed(json.loads(line)))
 
 
 if __name__ == "__main__":
-    serve(*json.loads(sys.argv[1]))
+    serve(start)
