@@ -332,13 +332,28 @@ def test_resuming_follows_the_weights_and_not_their_name(run, output, tmp_path):
     train(first)
     assert resume(first) == (2, True) and output.read_bytes() == begun
     assert resume(renamed) == (0, False) and len(results(output)) == len(ROWS)
-    (renamed / "chat_template.jinja").write_text("{{ messages[0].content }}")
-    assert resume(renamed) == (2, True)
 
 
-def test_the_digest_of_large_weights_reads_little_and_sees_each_tensor_and_new_tokens(monkeypatch):
+def test_the_digest_follows_the_template_the_config_and_a_file_that_a_flag_names(tmp_path):
+    folder, settings = shutil.copytree(LLAMA, tmp_path / "model"), tmp_path / "settings.json"
+    loading = Loading(model=str(folder), backend="xla", generation_config=str(settings))
+    config = json.loads((folder / "config.json").read_text())
+    edits = [
+        (settings, "{}"),
+        (settings, '{"repetition_penalty": 1.5}'),
+        (folder / "chat_template.jinja", "{{ messages[0].content }}"),
+        (folder / "config.json", json.dumps(config | {"rms_norm_eps": 0.1})),
+    ]
+    digests = set()
+    for path, text in edits:
+        path.write_text(text)
+        digests.add(load_identified(loading, Framing(), {})[1].model)
+    assert len(digests) == len(edits)
+
+
+def test_the_digest_of_large_weights_reads_little_and_sees_each_tensor_and_new_tokens(model, monkeypatch):
     stored, fetched = small.checkpoint(dataclasses.replace(small.DENSE, layers=1, vocab=4096, hidden=2048)), []
-    monkeypatch.setattr(jaxllm, "load", loading_as(None))
+    monkeypatch.setattr(jaxllm, "load", loading_as(model))
 
     def digest(changed=None, rows=slice(None)):
         def read(name):

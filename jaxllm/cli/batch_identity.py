@@ -39,8 +39,8 @@ def load_identified(loading: Loading, framing: Framing, settings: dict[str, Any]
         return tensor
 
     model = dataclasses.replace(loading, model=dataclasses.replace(checkpoint, read=read)).load()
-    template = checkpoint.tokenizer.settings.get("chat_template") if checkpoint.tokenizer else None
-    content = [sorted(samples.values()), template, checkpoint.hf_config, checkpoint.defaults]
+    template = model.tokenizer.settings.get("chat_template") if model.tokenizer else None
+    content = [sorted(samples.values()), template, model.hf_config, model.defaults]
     flags = {name: value for name, value in vars(loading).items() if name not in FREE_FLAGS}
     flags |= vars(framing) | settings | {"seed": None, "draft": None}
     name = os.path.basename(os.path.abspath(loading.model))
