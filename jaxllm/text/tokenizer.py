@@ -3,7 +3,7 @@
 import re
 from array import array
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, Literal, overload
@@ -18,6 +18,7 @@ from jaxllm.text.tokenizer_config import build_backend, named_templates, named_t
 
 BLOCK, MARGIN = 2**18, 2**12  # Characters. With text on both sides, words across a block's ends split as usual.
 
+_WORD_END = re.compile(r"\S(?=\s)")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level vocabularies spell a visible byte as itself, and the others as the characters from U+0100 up.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -62,12 +63,13 @@ class Tokenizer:
         if len(text) <= BLOCK:
             return self.encode(text)
         ids = array("i")
-        for start in range(0, len(text), BLOCK):
+        for start, end in _blocks(text):
             left = max(start - MARGIN, 0)
-            encoding = self.backend.encode(_checked_text(text[left : start + BLOCK + MARGIN]))
+            encoding = self.backend.encode(_checked_text(text[left : end + MARGIN]))
             starts = list(accumulate((left + at for at, _ in encoding.offsets), max))  # An added EOS claims to be at 0.
             first = bisect_left(starts, start) if start else self._spare_bos(encoding)
-            ids.extend(encoding.ids[first : bisect_left(starts, start + BLOCK)])
+            last = bisect_left(starts, end) if end < len(text) else None
+            ids.extend(encoding.ids[first:last])
         return ids
 
     def encode_continuation(self, context: str, text: str) -> tuple[list[int], int]:
@@ -149,6 +151,16 @@ class Tokenizer:
     @cached_property
     def _markers(self) -> Markers:
         return Markers(self.backend)
+
+
+def _blocks(text: str) -> Iterator[tuple[int, int]]:
+    """Each ends where a word does. Cut inside, a long word or run of spaces could split differently on each side."""
+    start = 0
+    while start < len(text):
+        word_end = _WORD_END.search(text, start + BLOCK)
+        end = word_end.end() if word_end else len(text)
+        yield start, end
+        start = end
 
 
 def _checked_text(text: str) -> str:
