@@ -122,10 +122,10 @@ def test_neither_a_users_file_nor_a_fork_beside_a_busy_thread_stops_a_template(t
     (tmp_path / "resource.py").write_text("")
     (script := tmp_path / "script.py").write_text("""
 import multiprocessing, threading
-from jaxllm.text.template import render
+from jaxllm.text.template import sandbox
 
 def chat():
-    assert render("{{ 1 + 1 }}", {"tools": None}) == "2"
+    assert sandbox.run("{{ 1 + 1 }}", {}) == (True, "2")
 
 def keep_chatting():
     while not done.is_set():

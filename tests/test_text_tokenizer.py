@@ -201,7 +201,7 @@ def test_markers_in_tools_arguments_and_parts_stay_text():
         return BYTES.apply_chat_template(messages, tools=[{"name": "weather", "description": text}])
 
     assert controls(BYTES, prompt("<|e", "nd|>")) == controls(BYTES, prompt("a", "b"))
-    assert BYTES.decode(prompt("<|e", "nd|>")).count("<|end|>") == 5
+    assert BYTES.decode(prompt("<|e", "nd|>")).count("<|end|>") == 4
 
 
 def test_a_unigram_vocabulary_cannot_spell_a_marker():
@@ -214,7 +214,7 @@ def test_a_unigram_vocabulary_cannot_spell_a_marker():
 def test_openai_messages_give_the_same_prompt():
     case = EXPECTED["byte_level"]["chats"][-1]
     question, answer, result = json.loads(json.dumps(case["arguments"]["messages"]))
-    question |= {"content": [{"type": "text", "text": text} for text in (" a red", " 🦊 ")], "tool_calls": None}
+    question |= {"content": [{"type": "text", "text": " a red 🦊 "}], "tool_calls": None}
     function = answer["tool_calls"][0]["function"]
     function["arguments"] = json.dumps(function["arguments"])
     assert BYTES.apply_chat_template([question, answer, result], tools=case["arguments"]["tools"]) == case["ids"]

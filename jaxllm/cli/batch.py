@@ -58,7 +58,7 @@ def run_batch(
         framing.check(model)
         settings = with_draft_model(settings, loading)
         # A mistake in the flags is one error, and not one for each row.
-        prepare(model, [0], **settings | {"tools": None, "chat_template_kwargs": {}})
+        prepare(model, [0], **settings | {"tools": None, "chat_template_kwargs": {}, "continue_final_message": None})
         left = (line for line in lines if not results.has_line[line.number])
         rows = (_prepared(line, model, framing, settings, results.run) for line in left)
         earlier, tokens, stopwatch = results.rows, 0, Stopwatch()

@@ -56,6 +56,7 @@ class Loading(Weights):
     backend: Annotated[BackendName, _model("xla, numba or pallas.", metavar="NAME")] = "auto"
     max_batch: Annotated[int | None, _model("The most sequences to run at once.")] = None
     max_context: Annotated[int | None, _model("The most tokens in one sequence.")] = None
+    chat_template: Annotated[str | None, _model("Replaces the model's chat template.", metavar="JINJA|FILE")] = None
     generation_config: Annotated[
         str | None, _model("Keys that replace those of generation_config.json.", metavar="JSON|FILE")
     ] = None
@@ -110,12 +111,15 @@ class Settings:
 
 @dataclass(frozen=True)
 class AllSettings(Settings):
-    """With the settings whose results plain text cannot hold."""
+    """With the settings that a chat cannot take, such as those whose results plain text cannot hold."""
 
     logprobs: Annotated[bool | None, _result("Give each new token's log-probability.", "--logprobs")] = None
     top_logprobs: Annotated[int | None, _result("Give so many of the likeliest tokens at each step.")] = None
     num_return_sequences: Annotated[int | None, _result("Give so many samples, or best beams.")] = None
     tools: Annotated[str | None, _result("A list of tools that the model may call.", metavar="JSON|FILE")] = None
+    continue_final_message: Annotated[
+        bool | None, _setting("Carry on the last message, and open no new turn.", "--continue-final-message")
+    ] = None
 
 
 def _read_json(name: str, value: str) -> Any:
@@ -135,7 +139,8 @@ def from_json(settings: dict[str, Any]) -> dict[str, Any]:
 def with_draft_model(settings: dict[str, Any], loading: Loading) -> dict[str, Any]:
     if settings.get("draft", "ngram") == "ngram":
         return settings
-    return settings | {"draft": dataclasses.replace(loading, model=settings["draft"], revision=None).load()}
+    draft = dataclasses.replace(loading, model=settings["draft"], revision=None, chat_template=None)
+    return settings | {"draft": draft.load()}
 
 
 def parse_mesh(text: str) -> Any:

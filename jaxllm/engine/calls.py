@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from jaxllm.engine.beams import search
 from jaxllm.engine.model import Model, checked_model
-from jaxllm.engine.prompts import check_characters, fitted, split_prompts, token_ids, tokenizer_of
+from jaxllm.engine.prompts import fitted, scored_ids, split_prompts
 from jaxllm.engine.request import Request
 from jaxllm.engine.results import Piece, Score
 from jaxllm.engine.settings import prepare
@@ -49,7 +49,7 @@ def score(model: Model, text_or_ids: Any, context: Any = None) -> Any:
     if len(contexts) != len(texts):
         raise ValueError(f"there are {len(contexts)} contexts for {len(texts)} texts; give one, or one for each")
     greedy = Sampling.create(1, seed=0, eos_token_id=[])
-    joined = [_joined(model, context, text) for context, text in zip(contexts, texts, strict=True)]
+    joined = [scored_ids(model, context, text) for context, text in zip(contexts, texts, strict=True)]
     requests = [Request(fitted(model, tokens), greedy, 0, scored_from=max(first, 1)) for tokens, first in joined]
     _complete(model, requests)
     results = [
@@ -57,17 +57,6 @@ def score(model: Model, text_or_ids: Any, context: Any = None) -> Any:
         for request in requests
     ]
     return results[0] if single and single_context else results
-
-
-def _joined(model: Model, context: Any, text: Any) -> tuple[list[int], int]:
-    """All the tokens, and where those of `text` start."""
-    if context in (None, "", []) or text in ("", []):
-        return token_ids(model, text), 0
-    if isinstance(context, str) and isinstance(text, str):
-        check_characters(model, len(context) + len(text))
-        return tokenizer_of(model).encode_continuation(context, text)
-    before = token_ids(model, context)
-    return before + token_ids(model, text, False), len(before)
 
 
 def _complete(model: Model, requests: list[Request]) -> None:

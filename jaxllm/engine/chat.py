@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxllm.engine.calls import generate, stream
 from jaxllm.engine.model import Model, checked_model
+from jaxllm.engine.prompts import opens_turn
 from jaxllm.engine.results import Generation, Piece
 
 
@@ -28,7 +29,10 @@ class Chat:
     def _asking(self, text: str, settings: dict[str, Any]) -> list[dict[str, Any]]:
         if settings.get("num_return_sequences") not in (None, 1):
             raise ValueError("a chat takes one reply a turn; leave num_return_sequences out")
-        return [*self.messages, {"role": "user", "content": text}]
+        messages = [*self.messages, {"role": "user", "content": text}]
+        if not opens_turn(messages, settings):
+            raise ValueError("a chat's reply is a new message; give continue_final_message to generate instead")
+        return messages
 
     def _recorded(self, text: str, pieces: Generator[Piece, None, None]) -> Generator[Piece, None, None]:
         with contextlib.closing(pieces):

@@ -17,6 +17,7 @@ from jaxllm.engine.placing import place
 from jaxllm.engine.room import memory
 from jaxllm.formats import Checkpoint, open_checkpoint, write_checkpoint
 from jaxllm.formats.generation_config import override_defaults
+from jaxllm.formats.tokenizer_files import override_template
 from jaxllm.model.packing import unpack
 from jaxllm.model.params import named, specs
 from jaxllm.ops.choice import choose_backend
@@ -38,6 +39,7 @@ def load(
     backend: str = "auto",
     max_batch: int | None = None,
     max_context: int | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
     generation_config: dict[str, Any] | None = None,
     **unknown: Any,
 ) -> Model:
@@ -52,12 +54,13 @@ def load(
     devices = _checked_mesh(mesh)
     checkpoint = source if isinstance(source, Checkpoint) else open_checkpoint(source, revision, max_context)
     config = dataclasses.replace(checkpoint.config, dtype=dtype or _default_dtype(checkpoint.config.dtype, mode))
+    tokenizer = override_template(checkpoint.tokenizer, chat_template)
     defaults = override_defaults(checkpoint.defaults, generation_config)
     _check_memory(checkpoint, config, mode, devices)
     chosen = dataclasses.replace(choose_backend(backend, config, devices), kv_cache=kv_cache)
     return Model(
         packed=place(config, chosen, checkpoint.read, mode),
-        tokenizer=checkpoint.tokenizer,
+        tokenizer=tokenizer,
         max_batch=max_batch or (16 if jax.default_backend() == "cpu" else 64),
         max_context=min(max_context or config.context, config.context),
         name=config.family if isinstance(source, Checkpoint) else os.fspath(source),

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxllm.decoding.steps import check_ids
 from jaxllm.engine.model import Model
-from jaxllm.text.messages import checked_messages
+from jaxllm.text.messages import checked_messages, text_of
 from jaxllm.text.tokenizer import Tokenizer
 
 CHARACTERS_A_TOKEN, ALWAYS_TOKENIZED = 64, 2**20  # Text has about four.
@@ -24,21 +24,53 @@ def is_chat(prompt: Any) -> bool:
     return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
-def encode(model: Model, prompt: Any, tools: Any = None, template_variables: Any = None) -> list[int]:
-    if (tools or template_variables) and not is_chat(prompt):
-        raise ValueError("tools and chat_template_kwargs go to the chat template, so the prompt must be messages")
-    return fitted(model, token_ids(model, prompt, tools=tools, **template_variables or {}))
+def template_arguments(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """What a call's settings give to `apply_chat_template`."""
+    arguments = settings.get("chat_template_kwargs")
+    arguments = {} if arguments is None else arguments
+    if not isinstance(arguments, Mapping) or not all(isinstance(name, str) for name in arguments):
+        raise ValueError("chat_template_kwargs must be a dict of the template's variables")
+    if taken := {"self", "messages", "tools", "tokenize"} & arguments.keys():
+        raise ValueError(f"chat_template_kwargs cannot set {taken.pop()!r}, which is not a variable of its own")
+    return {**arguments, **{name: settings[name] for name in ("tools", "continue_final_message") if settings.get(name)}}
 
 
-def token_ids(model: Model, prompt: Any, starts: bool = True, /, **template_arguments: Any) -> list[int]:
+def opens_turn(prompt: Any, settings: Mapping[str, Any]) -> bool:
+    """Whether the reply is a new message, and not the rest of a text."""
+    return is_chat(prompt) and not template_arguments(settings).get("continue_final_message")
+
+
+def encode(model: Model, prompt: Any, settings: Mapping[str, Any]) -> list[int]:
+    arguments = template_arguments(settings)
+    if arguments and not is_chat(prompt):
+        names = "tools, continue_final_message and chat_template_kwargs"
+        raise ValueError(f"{names} go to the chat template, so the prompt must be messages")
+    return fitted(model, token_ids(model, prompt, **arguments))
+
+
+def scored_ids(model: Model, context: Any, text: Any) -> tuple[list[int], int]:
+    """All the tokens of a context and a text, and where those of the text start."""
+    if context in (None, "", []) or text in ("", []):
+        return token_ids(model, text), 0
+    if isinstance(context, str) and isinstance(text, str):
+        check_characters(model, len(context) + len(text))
+        return tokenizer_of(model).encode_continuation(context, text)
+    before = fitted(model, token_ids(model, context))
+    if not isinstance(text, str):
+        return before + token_ids(model, text), len(before)
+    check_characters(model, len(text))
+    return before + tokenizer_of(model).encode_after(before[-1], text), len(before)
+
+
+def token_ids(model: Model, prompt: Any, /, **arguments: Any) -> list[int]:
     if prompt in ("", []):
         raise ValueError("the prompt is empty; give some text, messages or token ids")
     if isinstance(prompt, str):
         check_characters(model, len(prompt))
-        return tokenizer_of(model).encode(prompt, add_special_tokens=starts)
+        return tokenizer_of(model).encode(prompt)
     if is_chat(prompt):
-        check_characters(model, sum(len(message["content"]) for message in checked_messages(prompt)))
-        return tokenizer_of(model).apply_chat_template(prompt, **template_arguments)
+        check_characters(model, sum(len(text_of(message["content"])) for message in checked_messages(prompt)))
+        return tokenizer_of(model).apply_chat_template(prompt, **arguments)
     if isinstance(prompt, list) and all(type(x) is int for x in prompt):
         return prompt
     raise ValueError(f"a prompt must be text, a list of messages or a list of token ids; got {reprlib.repr(prompt)}")

@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from jaxllm.engine.beams import Search
 from jaxllm.engine.defaults import applicable_defaults, clash_cure, length_settings, refuse_unsupported
 from jaxllm.engine.drafts import Drafts, ModelDrafts, NgramDrafts
 from jaxllm.engine.model import Model, checked_model
-from jaxllm.engine.prompts import encode, is_chat, split_prompts
+from jaxllm.engine.prompts import encode, opens_turn, split_prompts
 from jaxllm.engine.request import Request
 from jaxllm.engine.slots import MAX_TOP_LOGPROBS
 from jaxllm.sampling import Sampling
@@ -30,7 +30,7 @@ PER_ROW = (*SETTINGS, "logit_bias")
 DEFAULTS = {"max_new_tokens": 512, "num_beams": 1, "length_penalty": 1.0, "num_return_sequences": 1}
 DEFAULTS |= {"logprobs": False, "top_logprobs": 0}
 NAMES = (*PER_ROW, *DEFAULTS, "seed", "stop", "eos_token_id", "draft", "schema", "tools", "chat_template_kwargs")
-NAMES += BAN_SETTINGS
+NAMES += (*BAN_SETTINGS, "continue_final_message")
 BUDGET = Limits(np.int32, 0, math.inf, "an integer from 0 up")
 LIMITS = {
     "num_beams": Limits(np.int32, 1, 256, "an integer in [1, 256]"),
@@ -65,7 +65,7 @@ def prepare(model: Model, prompt: Any, scored: bool = False, /, **given: Any) ->
     def column(name: str) -> list[Any]:
         return repeated(per_row(name, settings.get(name), len(prompts)))
 
-    encoded = [encode(model, one, settings.get("tools"), settings.get("chat_template_kwargs")) for one in prompts]
+    encoded = [encode(model, one, settings) for one in prompts]
     settings |= length_settings(defaults, [len(tokens) for tokens in encoded])
     budgets = [
         BUDGET.check("max_new_tokens", budget, row // copies) for row, budget in enumerate(column("max_new_tokens"))
@@ -84,7 +84,7 @@ def prepare(model: Model, prompt: Any, scored: bool = False, /, **given: Any) ->
         row = jax.tree.map(lambda values: values[index : index + 1], sampling)  # noqa: B023
         request = Request(tokens, row, min(budget, model.max_context - len(tokens)), index, bans=bans)
         request.scored_from = 1 if scored else None
-        requests.append(_equipped(request, model, settings, is_chat(source)))
+        requests.append(_equipped(request, model, settings, opens_turn(source, settings)))
     width, penalty = settings["num_beams"], settings["length_penalty"]
     searches = [Search(requests[at : at + copies], width, penalty) for at in range(0, count, copies) if width > 1]
     return Job(requests, single and copies == 1, searches)
@@ -103,10 +103,6 @@ def _checked(model: Model, settings: dict[str, Any]) -> dict[str, Any]:
     settings["stop"] = stops_for(listed(settings.get("stop", ())))
     if model.tokenizer is None and (needs_text := [n for n in ("stop", "schema", "tools") if settings.get(n)]):
         raise ValueError(f"{needs_text[0]} needs a tokenizer, and this model has none")
-    if not isinstance(settings.get("chat_template_kwargs", {}), Mapping):
-        raise ValueError("chat_template_kwargs must be a dict of the template's variables")
-    if taken := {"self", "messages", "tools", "tokenize"} & settings.get("chat_template_kwargs", {}).keys():
-        raise ValueError(f"chat_template_kwargs cannot set {taken.pop()!r}, which is not a variable of its own")
     return settings
 
 
@@ -141,14 +137,14 @@ def _seeds(model: Model, seed: Any, prompts: int, copies: int) -> np.ndarray:
     return np.asarray(words)
 
 
-def _equipped(request: Request, model: Model, settings: dict[str, Any], chat: bool) -> Request:
+def _equipped(request: Request, model: Model, settings: dict[str, Any], new_turn: bool) -> Request:
     request.wants_logprobs = bool(settings["logprobs"] or settings["top_logprobs"])
     request.top_logprobs, request.drafter = settings["top_logprobs"], _drafter(model, settings.get("draft"))
     if request.bans:  # They are worked out for one token at a time.
         request.drafter = None
     if model.tokenizer:
         tools = settings.get("tools")
-        context = [] if chat else request.prompt
+        context = [] if new_turn else request.prompt
         request.text = TextStream(model.tokenizer, context, settings["stop"], MARKERS if tools else ())
         request.calls = ToolCallStream(tools) if tools else None
         if "schema" in settings:

@@ -30,8 +30,12 @@ def read_text(path: Path) -> str:
         raise ValueError(f"{path} is cut short or is not UTF-8. Repair it, or fetch it again.") from None
 
 
+def read_bytes(path: Path) -> bytes:
+    return _readable(path).read_bytes()
+
+
 def read_json(path: Path) -> dict[str, Any]:
-    stored = _readable(path).read_bytes()
+    stored = read_bytes(path)
     try:
         values = json.loads(stored)
     except (ValueError, RecursionError) as error:

@@ -25,7 +25,7 @@ _SETTINGS = {
     "chat_template.jinja",
     "chat_template.json",
 }
-_VOCABULARIES = {"vocab.json", "merges.txt", "tokenizer.model"}  # tokenizer.json holds what these do.
+_VOCABULARIES = {"vocab.json", "merges.txt", "tekken.json", "tokenizer.model"}  # tokenizer.json holds what these do.
 _NAMED_TEMPLATE = re.compile(r"additional_chat_templates/[^/]+\.jinja")
 
 

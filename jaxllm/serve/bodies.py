@@ -179,6 +179,8 @@ class ChatBody(Body):
     tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
 
     @property
     def prompts(self) -> list[Any]:
@@ -205,10 +207,11 @@ class ChatBody(Body):
         settings = super()._settings(model)
         if self.tool_choice not in (None, "none", "auto"):  # The checkpoint's stop strings could cut the call.
             settings["stop"] = []
+        arguments = self.model_dump(include={"continue_final_message", "add_generation_prompt"}, exclude_none=True)
         return settings | {
             "max_new_tokens": budget,
             "logprobs": self.logprobs,
             "top_logprobs": self.top_logprobs,
             "tools": None if self.tool_choice == "none" else self.tools,
-            "chat_template_kwargs": self.chat_template_kwargs,
+            "chat_template_kwargs": (self.chat_template_kwargs or {}) | arguments,
         }

@@ -10,10 +10,15 @@ Messages = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]]
 
 MAX_DEPTH = 64  # Of the lists and objects in messages and tools.
+TOOL_ROLES = ("tool", "ipython", "function")  # The roles under which templates take a tool's result.
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
 def checked_messages(messages: Messages) -> list[dict[str, Any]]:
-    """A copy of the messages as templates expect them: text as one string, and call arguments as objects."""
+    """A copy of the messages as templates expect them: with call arguments as objects.
+
+    Content is a string, unless it has several text parts.
+    """
     if not isinstance(messages, list | tuple) or not messages:
         raise ValueError('messages must be a list of at least one {"role": ..., "content": ...}')
     return [_checked_message(message, f"message {index}") for index, message in enumerate(messages)]
@@ -30,9 +35,11 @@ def _checked_message(message: Mapping[str, Any], name: str) -> dict[str, Any]:
     checked = {key: value for key, value in message.items() if value is not None}
     content = checked.setdefault("content", "")
     if isinstance(content, list | tuple) and all(map(_is_text_part, content)):
-        checked["content"] = "".join(part["text"] for part in content)
+        checked["content"] = list(content) if len(content) > 1 else text_of(content)
     elif not isinstance(content, str):
         raise ValueError(f'{name} has content that is not text; give a string or {{"type": "text", "text": ...}} parts')
+    if reasoning := [checked[field] for field in REASONING_FIELDS if field in checked]:  # Templates know two names.
+        checked = {"thinking": reasoning[0], **checked, "reasoning_content": reasoning[0]}
     if "tool_calls" in checked:
         calls = checked.pop("tool_calls")
         if not isinstance(calls, list | tuple) or not all(isinstance(call, Mapping) for call in calls):
@@ -40,6 +47,11 @@ def _checked_message(message: Mapping[str, Any], name: str) -> dict[str, Any]:
         if calls:  # Templates take the mere presence of the key for a call.
             checked["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
     return checked
+
+
+def text_of(content: str | Sequence[Mapping[str, Any]]) -> str:
+    """A message's content as one string. Parts are separate texts, so a newline keeps them apart."""
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
 
 
 def _is_text_part(part: Any) -> bool:

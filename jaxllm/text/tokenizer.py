@@ -4,25 +4,26 @@ import re
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any, Literal, overload
 
 import tokenizers
 
 from jaxllm.text.markers import Markers
-from jaxllm.text.messages import Messages, Tools, checked_messages, plain
-from jaxllm.text.template import render, sandbox
+from jaxllm.text.messages import TOOL_ROLES, Messages, Tools, checked_messages, plain
+from jaxllm.text.template import check_variables, render, sandbox
 from jaxllm.text.terminal import printable
 from jaxllm.text.tokenizer_config import build_backend, named_templates, named_tokens
 
 BLOCK, MARGIN = 2**18, 2**12  # Characters. With text on both sides, words across a block's ends split as usual.
 
 _WORD_END = re.compile(r"\S(?=\s)")
+_INERT = "\U0010fffd"  # A private character, which merges with nothing.
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level vocabularies spell a visible byte as itself, and the others as the characters from U+0100 up.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
+BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
     chr(0x100 + index): byte for index, byte in enumerate(byte for byte in range(256) if byte not in _VISIBLE)
 }
 
@@ -37,12 +38,14 @@ class Tokenizer:
         try:
             self._named = named_tokens(settings)
             self._templates = named_templates(settings.get("chat_template"))
-            self.backend = build_backend(definition, settings, self._named)
+            self._end_ids = list(settings.get("end_token_ids", ()))  # The model's, from its configs.
+            self.backend = build_backend(definition, settings)
         except Exception as error:  # The library raises a bare Exception.
             cause = f"tokenizer.json or its settings are cut or malformed ({str(error)!r:.200})"
             raise ValueError(f"{cause}. Get a fresh copy.") from error
         added = self.backend.get_added_tokens_decoder()
         self.size: int = max(self.backend.get_vocab_size(with_added_tokens=False), max(added, default=-1) + 1)
+        self._added = {index: token.content for index, token in added.items()}
         self.special_ids = frozenset(index for index, token in added.items() if token.special)
         self.bos_id, self.eos_id = (
             self.backend.token_to_id(self._named[name]) if name in self._named else None
@@ -79,6 +82,17 @@ class Tokenizer:
         ids, spans = encoding.ids[spare:], encoding.offsets[spare:]
         return ids, next((index for index, (_, end) in enumerate(spans) if end > len(context)), len(ids))
 
+    def encode_after(self, previous: int, text: str) -> list[int]:
+        """The ids of `text` where it follows the token `previous`, and so is not the start of a text."""
+        if previous in self._added:  # What follows an added token may lose its spaces, or gain one.
+            ids = self.encode(self._added[previous] + _checked_text(text), add_special_tokens=False)
+            if ids[:1] == [previous]:
+                return ids[1:]
+        anchor_ids = self.encode(_INERT, add_special_tokens=False)
+        if anchor_ids and self.piece(anchor_ids[0]).startswith(b" "):  # The anchor takes the prefix space.
+            return self.encode(_INERT + _checked_text(text), add_special_tokens=False)[len(anchor_ids) :]
+        return self.encode(text, add_special_tokens=False)
+
     def _spare_bos(self, encoding: tokenizers.Encoding) -> int:
         """1 if a BOS was put before a text that starts with its own, otherwise 0."""
         return int(encoding.ids[:2] == [self.bos_id, self.bos_id] and encoding.special_tokens_mask[0])
@@ -106,7 +120,7 @@ class Tokenizer:
         text = decoder.decode(["a", name])[1:] if decoder else f" {name}"
         if "\ufffd" in text and "\ufffd" not in name:
             byte = _BYTE_TOKEN.fullmatch(name)
-            return bytes.fromhex(byte[1]) if byte else bytes(_BYTE_OF[character] for character in name)
+            return bytes.fromhex(byte[1]) if byte else bytes(BYTE_OF[character] for character in name)
         return text.encode()
 
     @overload
@@ -122,35 +136,65 @@ class Tokenizer:
         messages: Messages,
         *,
         tokenize: bool = True,
-        add_generation_prompt: bool = True,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool | str = False,
+        chat_template: str | None = None,
         tools: Tools | None = None,
         **kwargs: Any,
     ) -> list[int] | str:
         """The prompt for a conversation. `kwargs` are variables for the template.
 
+        It ends with the start of the assistant's turn, or, with `continue_final_message`, inside the last message.
+        `chat_template` picks one of the checkpoint's templates by name.
+
         Control tokens that the arguments spell out stay ordinary text in the ids. A string cannot tell them from
         the template's own, so do not encode the result of `tokenize=False` yourself.
         """
-        template = self._templates.get("tool_use" if tools and "tool_use" in self._templates else "default")
-        if template is None:
-            raise ValueError("this model has no chat template; give it plain text, or load an instruct model")
-        given = {"documents": None, **kwargs, "messages": checked_messages(messages), "tools": tools or None}
-        escape = self._markers.escape if tokenize else str
-        variables = {**self._named, "add_generation_prompt": bool(add_generation_prompt)}
-        variables |= {name: plain(value, escape) for name, value in given.items()}
+        check_variables(kwargs)
+        if continue_final_message and add_generation_prompt:
+            raise ValueError("continue_final_message opens no new turn, and add_generation_prompt does; set only one")
+        if add_generation_prompt is None:
+            add_generation_prompt = not continue_final_message
+        template, markers = self._template(chat_template, tools), self._markers
+        escapes = tokenize and not self.backend.encode_special_tokens
+
+        def escaped(value: Any, from_tool: bool = False) -> Any:
+            return plain(value, partial(markers.escape, from_tool=from_tool) if escapes else str)
+
+        variables = self._named | {"documents": None} | escaped(kwargs)
+        variables["add_generation_prompt"] = bool(add_generation_prompt)
+        variables["tools"] = escaped(tools or None)
+        variables["messages"] = [
+            escaped(message, message["role"] in TOOL_ROLES) for message in checked_messages(messages)
+        ]
         try:
-            prompt = _checked_text(render(template, variables))
+            prompt = _checked_text(render(template, variables, continue_final_message, markers))
         except ValueError as error:  # A template's message is the checkpoint's text, and may quote the input.
-            raise ValueError(" ".join(printable(self._markers.unescape(str(error)))[:500].split())) from None
+            raise ValueError(" ".join(printable(markers.unescape(str(error)))[:500].split())) from None
         if not tokenize:
             return prompt
-        if self._markers.has_escapes(prompt):
-            return self._markers.encode(prompt)
+        if markers.has_escapes(prompt):
+            return markers.encode(prompt)
         return self.encode(prompt, add_special_tokens=False)
+
+    def with_chat_template(self, template: str) -> "Tokenizer":
+        """A copy with this template in place of all of its own."""
+        return Tokenizer(self.definition, self.settings | {"chat_template": template})
+
+    def _template(self, name: str | None, tools: Tools | None) -> str:
+        if not self._templates:
+            raise ValueError("this model has no chat template; give it plain text, or load it with chat_template=")
+        if name is None:
+            name = "tool_use" if tools and "tool_use" in self._templates else "default"
+        if name not in list(self._templates):
+            names = f"chat_template can only name one of the model's: {', '.join(map(repr, self._templates)):.200}"
+            raise ValueError(f"{names}; to use another, load the model with chat_template=")
+        return self._templates[name]
 
     @cached_property
     def _markers(self) -> Markers:
-        return Markers(self.backend)
+        named = [index for index, name in self._added.items() if name in self._named.values()]
+        return Markers(self.backend, [*named, *self._end_ids], self._templates.values())
 
 
 def _blocks(text: str) -> Iterator[tuple[int, int]]:
