@@ -132,7 +132,7 @@ def test_events_end_with_done_and_carry_no_usage_unless_asked(client):
 def test_roles_parts_and_cached_tokens(client, model):
     parts = [{"type": "text", "text": "Be "}, {"type": "text", "text": "brief."}]
     messages = [{"role": "developer", "content": parts}, *say("Hi")]
-    expected = jaxllm.generate(model, [{"role": "system", "content": "Be brief."}, *say("Hi")], max_new_tokens=12)
+    expected = jaxllm.generate(model, [{"role": "system", "content": "Be \nbrief."}, *say("Hi")], max_new_tokens=12)
     first, again = (chat(client, messages=messages) for _ in range(2))
     assert first.choices[0].message.content == again.choices[0].message.content == expected.text
     assert first.usage.prompt_tokens_details.cached_tokens < 3

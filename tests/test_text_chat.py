@@ -171,3 +171,14 @@ def test_load_takes_a_template_or_its_path(tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)["tokens"] == expected.tokens
     with pytest.raises(ValueError, match="must be a Jinja template or the path of one"):
         jaxllm.load(TINY, chat_template="missing.jinja")
+
+
+def test_a_batch_is_not_resumed_after_its_template_file_changed(tmp_path):
+    file, rows = tmp_path / "echo.jinja", tmp_path / "rows.jsonl"
+    file.write_text(ECHO)
+    rows.write_text('{"prompt": "a"}')
+    command = ["generate", "--model", str(TINY), "--max-batch", "4", "--max-new-tokens", "8", "--resume"]
+    command += ["--input", str(rows), "--output", str(tmp_path / "out.jsonl"), "--chat-template", str(file)]
+    assert cli.run(command) == cli.run(command) == 0
+    file.write_text(ECHO + "!")
+    assert cli.run(command) == 2

@@ -8,6 +8,8 @@ import tokenizers
 from conftest import FIXTURES
 
 from jaxllm.formats.tokenizer_files import load_tokenizer, save_tokenizer
+from jaxllm.text.split_patterns import LLAMA3
+from jaxllm.text.tokenizer_classes import split_to_bytes
 
 FILES = FIXTURES / "text" / "files"
 EXPECTED = json.loads((FIXTURES / "text" / "folders.json").read_text())
@@ -56,3 +58,14 @@ def test_a_cut_file_is_named(name, file, tmp_path):
     (tmp_path / file).write_bytes((tmp_path / file).read_bytes()[:-100])
     with pytest.raises(ValueError, match=file):
         load_tokenizer(tmp_path)
+
+
+@pytest.mark.parametrize(("model_type", "ids"), [("mistral", [0, 1]), ("llama", [2])])
+def test_the_flag_that_repairs_mistrals_split_rule(model_type, ids, tmp_path):
+    """The right rule starts a new word at a capital letter."""
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "B": 1, "aB": 2}, [("a", "B")]))
+    backend.pre_tokenizer = split_to_bytes(LLAMA3)
+    backend.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text('{"fix_mistral_regex": true}')
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type, "transformers_version": "4.50.0"}))
+    assert load_tokenizer(tmp_path).encode("aB") == ids

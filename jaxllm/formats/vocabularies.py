@@ -10,6 +10,7 @@ import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
 
 from jaxllm.formats.fields import read_bytes, read_json, read_text
+from jaxllm.text.split_patterns import LLAMA3
 from jaxllm.text.tokenizer import BYTE_OF
 from jaxllm.text.tokenizer_classes import (
     CLASSES,
@@ -17,7 +18,6 @@ from jaxllm.text.tokenizer_classes import (
     Backend,
     Settings,
     sentencepiece_decoder,
-    split_pattern,
     split_to_bytes,
     token_text,
 )
@@ -76,7 +76,7 @@ def _tiktoken(content: bytes, settings: dict[str, Any]) -> Converted:
     special = {declared.get(index, f"<|reserved_token_{index}|>"): index for index in ids}
     for text in map(token_text, listed_tokens(settings)):
         special.setdefault(text, len(ranks) + len(special))
-    return _byte_level(ranks, special, split_pattern(digits=3), settings)
+    return _byte_level(ranks, special, LLAMA3, settings)
 
 
 def _tekken(content: dict[str, Any], settings: dict[str, Any]) -> Converted:

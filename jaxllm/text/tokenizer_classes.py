@@ -10,16 +10,12 @@ from typing import Any, NamedTuple
 import tokenizers
 from tokenizers import Regex, decoders, normalizers, pre_tokenizers
 
+from jaxllm.text.split_patterns import QWEN2
+
 Settings = Mapping[str, Any]
 Backend = Any  # A `tokenizers.Tokenizer`, whose stubs hide that its parts can be set.
 
 GENERIC = "PreTrainedTokenizerFast"
-
-
-def split_pattern(digits: int) -> str:
-    """The rule that cuts a text into words in Qwen2 (numbers of one digit) and Llama 3 (of up to three)."""
-    word = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
-    return rf"{word}|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
 def split_to_bytes(pattern: str, prefix_space: bool = False) -> Any:
@@ -66,7 +62,7 @@ def _gpt_neox(backend: Backend, settings: Settings) -> None:
 
 def _qwen2(backend: Backend, settings: Settings) -> None:
     backend.normalizer = normalizers.NFC()
-    backend.pre_tokenizer = split_to_bytes(split_pattern(digits=1), bool(settings.get("add_prefix_space")))
+    backend.pre_tokenizer = split_to_bytes(QWEN2, bool(settings.get("add_prefix_space")))
     backend.decoder = decoders.ByteLevel()
 
 

@@ -6,16 +6,12 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken
 
+from jaxllm.text.split_patterns import TEKKEN
 from jaxllm.text.tokenizer_classes import CLASSES, Backend, Settings, rebuild, token_text
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # A token that the vocabulary lacks gets the next free id, so the order in which they are added matters.
 _STANDARD_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_MISTRAL_PATTERN = (
-    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 
 
 def build_backend(definition: str, settings: Settings) -> tokenizers.Tokenizer:
@@ -31,7 +27,7 @@ def build_backend(definition: str, settings: Settings) -> tokenizers.Tokenizer:
     _add_tokens(backend, [added[index] for index in sorted(added)], settings)
     backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
     if settings.get("fix_mistral_regex") and isinstance(backend.pre_tokenizer, tokenizers.pre_tokenizers.Sequence):
-        backend.pre_tokenizer[0] = tokenizers.pre_tokenizers.Split(tokenizers.Regex(_MISTRAL_PATTERN), "isolated")
+        backend.pre_tokenizer[0] = tokenizers.pre_tokenizers.Split(tokenizers.Regex(TEKKEN), "isolated")
 
     if settings.get("add_bos_token") is not None or settings.get("add_eos_token") is not None:
         named = named_tokens(settings)

@@ -6,27 +6,17 @@ from typing import Any
 from gguf import TokenType
 
 from jaxllm.formats.gguf.header import Header
+from jaxllm.text.split_patterns import GPT2, GPT4O, LLAMA3, QWEN2, TEKKEN
 from jaxllm.text.tokenizer import Tokenizer
-
-_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_WORD = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+"
-_CASED_WORD = f"{_LEAD}(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*)"
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-
-
-def _pattern(word: str, digits: int, after_symbols: str = r"\r\n") -> str:
-    return rf"{word}|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[{after_symbols}]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-
 
 # The patterns that cut a text, in turn, before byte pairs are merged.
 PRE_TOKENIZERS = {
-    **dict.fromkeys(("gpt-2", "phi-2", "olmo", "mpt"), (_GPT2,)),
-    **dict.fromkeys(("smollm", "starcoder", "refact", "codeshell", "command-r"), (r"\p{N}", _GPT2)),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "dbrx", "smaug-bpe"), (_pattern(_WORD, 3),)),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen", "stablelm2"), (_pattern(_WORD, 1),)),
-    **dict.fromkeys(("tekken", "pixtral"), (_pattern(_CASED_WORD, 1, r"\r\n/"),)),
-    "gpt-4o": (_pattern(f"{_CASED_WORD}{_CONTRACTION}?", 3, r"\r\n/"),),
+    **dict.fromkeys(("gpt-2", "phi-2", "olmo", "mpt"), (GPT2,)),
+    **dict.fromkeys(("smollm", "starcoder", "refact", "codeshell", "command-r"), (r"\p{N}", GPT2)),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "dbrx", "smaug-bpe"), (LLAMA3,)),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen", "stablelm2"), (QWEN2,)),
+    **dict.fromkeys(("tekken", "pixtral"), (TEKKEN,)),
+    "gpt-4o": (GPT4O,),
     "deepseek-coder": (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}"),
 }
 # These take a word that is a token as it is, without merging. They also start with BOS unless the file says not to.
