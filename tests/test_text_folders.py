@@ -63,7 +63,8 @@ def test_a_cut_file_is_named(name, file, tmp_path):
 @pytest.mark.parametrize(("model_type", "ids"), [("mistral", [0, 1]), ("llama", [2])])
 def test_the_flag_that_repairs_mistrals_split_rule(model_type, ids, tmp_path):
     """The right rule starts a new word at a capital letter."""
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "B": 1, "aB": 2}, [("a", "B")]))
+    vocab = {"a": 0, "B": 1, "aB": 2} | {str(index): index for index in range(3, 100_001)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [("a", "B")]))
     backend.pre_tokenizer = split_to_bytes(LLAMA3)
     backend.save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "tokenizer_config.json").write_text('{"fix_mistral_regex": true}')

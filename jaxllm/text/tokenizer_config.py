@@ -26,7 +26,9 @@ def build_backend(definition: str, settings: Settings) -> tokenizers.Tokenizer:
         backend = rebuild(backend, settings["tokenizer_class"], settings)
     _add_tokens(backend, [added[index] for index in sorted(added)], settings)
     backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
-    if settings.get("fix_mistral_regex") and isinstance(backend.pre_tokenizer, tokenizers.pre_tokenizers.Sequence):
+    is_tekken = backend.get_vocab_size(False) > 100_000  # Mistral's smaller vocabularies are SentencePiece's.
+    has_split = isinstance(backend.pre_tokenizer, tokenizers.pre_tokenizers.Sequence)
+    if settings.get("fix_mistral_regex") and is_tekken and has_split:
         backend.pre_tokenizer[0] = tokenizers.pre_tokenizers.Split(tokenizers.Regex(TEKKEN), "isolated")
 
     if settings.get("add_bos_token") is not None or settings.get("add_eos_token") is not None:
