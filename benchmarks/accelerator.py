@@ -8,8 +8,6 @@ on the card. transformers runs with torch.compile, CUDA graphs and a static cach
 """
 
 import argparse
-import dataclasses
-import functools
 import json
 import math
 import os
@@ -41,10 +39,9 @@ def jaxllm_engine(config, weights):
     checkpoint = Checkpoint(config, lambda name: random_tensor(tensors[name], config, keys[name]), None, {}, None)
     options = {"bfloat16": {}, "xla": {"backend": "xla"}}.get(weights, {"quantize": weights})
     model = jaxllm.load(checkpoint, **options)
-    for_shape = functools.cache(lambda _: dataclasses.replace(model))  # Each task keeps its own slots.
 
     def generate(prompts, new):
-        jaxllm.generate(for_shape(prompts.shape), prompts, max_new_tokens=new, eos_token_id=[])
+        jaxllm.generate(model, prompts, max_new_tokens=new, eos_token_id=[])
 
     return generate, bytes_read(model.packed)
 

@@ -1,4 +1,4 @@
-"""Compile the engine's decode step for hardware that is not here, and read what it would do.
+"""Compile the engine's step for hardware that is not here, and read what it would do.
 
     JAX_PLATFORMS=cpu python -m benchmarks.compiled
 
@@ -22,11 +22,16 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
 
 import jaxllm
 from jaxllm.backend import Backend, Choice
-from jaxllm.engine import programs
+from jaxllm.cache.batch import FULL
+from jaxllm.cache.state import Paged, PageFormat
+from jaxllm.config import PAGE
+from jaxllm.engine import step
 from jaxllm.engine.placing import quantized_shapes
+from jaxllm.engine.runner import TABLE_FACTOR, TABLE_WIDTH, bucket
 from jaxllm.model.packing import map_linears, pack_linear
 from jaxllm.model.params import build
-from jaxllm.sharding import CACHE_AXES, sharding, tensor_sharding
+from jaxllm.ops import gpu
+from jaxllm.sharding import data_shards, page_axes, sharding, tensor_sharding
 from jaxllm.weights.quantize import bits_for
 
 
@@ -85,19 +90,35 @@ def placed(tree, mesh, config, axes=()):
     )
 
 
-def step_inputs(params, batch, capacity):
+def step_arguments(params, batch, capacity, tokens=None):
+    """For a pool that holds `batch` sequences of `capacity` tokens: a burst, or a ragged step of so many `tokens`."""
     config, mesh = params.config, params.backend.mesh
-    unplaced = params.replace(backend=dataclasses.replace(params.backend, mesh=None))
-    cache = jax.eval_shape(lambda: jaxllm.KVCache.create(unplaced, batch, capacity))
-    cache = placed(cache, mesh, config).replace(layers=placed(cache.layers, mesh, config, CACHE_AXES))
-    state = placed(jax.eval_shape(lambda: programs.blank_state(Backend(), config, batch)), mesh, config, ["batch"])
-    sampling, rows = jaxllm.Sampling.create(batch, eos_token_id=0), np.zeros((batch, 4), np.int32)
-    return params, cache, state, *placed((sampling, rows), mesh, config), None
+    windows = tuple(dict.fromkeys(state.window or FULL for state in params.layer_states if isinstance(state, Paged)))
+    shards, page_format = data_shards(mesh), PageFormat.of(params)
+    pages = batch * -(-capacity // PAGE) + shards
+    cache = tuple(
+        page_format.create(state, pages, jax.ShapeDtypeStruct) if isinstance(state, Paged) else None
+        for state in params.layer_states
+    )
+    state = jax.eval_shape(lambda: step.blank_state(Backend(), config, batch))
+    table_width = min(bucket(-(-capacity // PAGE), TABLE_WIDTH, TABLE_FACTOR), -(-config.context // PAGE))
+    inputs = step.StepInputs(
+        tokens=np.zeros(tokens or batch, np.int32),
+        packed=step.pack([None] * batch, [[]] * batch, len(windows), table_width),
+        sampling=jaxllm.Sampling.create(batch, eos_token_id=0),
+    )
+    return (
+        step.FlatParams.of(params),
+        placed(cache, mesh, config, page_axes(shards)),
+        placed(state, mesh, config, ["batch"]),
+        placed(inputs, mesh, config),
+        step.StepKind(windows, is_burst=tokens is None),
+    )
 
 
-def decode_step(params, batch, capacity):
-    """The engine's program for a burst of tokens, traced."""
-    return programs.advance.trace(programs.Flat.of(params), *step_inputs(params, batch, capacity)[1:])
+def decode_step(params, batch, capacity, tokens=None, **compiler_options):
+    """The engine's program, traced."""
+    return step.compiled_step(**compiler_options).trace(*step_arguments(params, batch, capacity, tokens))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,8 +145,11 @@ class Instruction:
         return sum(math.prod(shape) * int(re.sub(r"\D", "", kind) or 8) // 8 for kind, shape in self.arrays)
 
 
-def per_token(compiled):
-    """The instructions of one turn of the loop, where each condition takes its cheapest branch."""
+def one_pass(compiled, is_burst=True):
+    """The instructions of one turn of a burst's loop, or of a whole ragged step.
+
+    Each condition takes its cheapest branch, and an inner loop turns once.
+    """
     text = compiled.as_text()
     bodies = dict(re.findall(r"^(?:ENTRY )?%(\S+) \([^\n]*\{\n(.*?)^\}", text, re.M | re.S))
 
@@ -140,7 +164,8 @@ def per_token(compiled):
             else:
                 yield Instruction.parse(line)
 
-    return max((list(instructions(body)) for body in re.findall(r"body=%([\w.-]+)", text)), key=len)
+    roots = re.findall(r"body=%([\w.-]+)" if is_burst else r"^ENTRY %(\S+)", text, re.M)
+    return max((list(instructions(root)) for root in roots), key=len)
 
 
 CALLED = r"(?:body|calls|to_apply|true_computation|false_computation)=%[\w.-]+|branch_computations=\{.*?\}"
@@ -152,34 +177,34 @@ def everything(compiled):
 
 
 def collectives(compiled):
-    return [one for one in per_token(compiled) if one.op in COLLECTIVES]
+    return [one for one in one_pass(compiled) if one.op in COLLECTIVES]
 
 
-def launches(compiled):
-    return [one for one in per_token(compiled) if one.op in LAUNCHES]
+def launches(compiled, is_burst=True):
+    return [one for one in one_pass(compiled, is_burst) if one.op in LAUNCHES]
 
 
 def device_bytes(tree):
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
-def largest_new_array(compiled):
+def largest_new_array(compiled, is_burst=True):
     """The bytes of the largest result that a step writes anywhere but in place."""
 
     def new_bytes(one):
         aliased = set(map(int, re.findall(r"\{(\d+)\}: \(\d+, \{\}\)", one.line)))
         return dataclasses.replace(one, arrays=[x for i, x in enumerate(one.arrays) if i not in aliased]).nbytes
 
-    return max(
-        new_bytes(one) for one in launches(compiled) if not re.search("scatter|update.slice", one.line.split()[0])
-    )
+    in_place = re.compile(r" *(ROOT )?%\S*(scatter|update.slice)")
+    return max(new_bytes(one) for one in launches(compiled, is_burst) if not in_place.match(one.line))
 
 
-def h100_step(config, cards=1, mode=None, batch=1, capacity=2048, kv_cache=None):
-    kernels = Choice("pallas" if cards == 1 else "xla")
-    backend = Backend(kernels, kernels, Choice("pallas"), h100s(cards), kv_cache)
+def h100_step(config, cards=1, mode=None, batch=1, capacity=2048, kv_cache=None, tokens=None, kernels=True):
+    choice = Choice("pallas" if kernels and cards == 1 else "xla")
+    backend = Backend(choice, choice, Choice("pallas"), h100s(cards), kv_cache)
     with mock.patch("jax.default_backend", lambda: "gpu"):  # Packing and the sampler ask where they run.
-        return decode_step(abstract_params(config, backend, mode), batch, capacity).lower().compile()
+        params = abstract_params(config, backend, mode)
+        return decode_step(params, batch, capacity, tokens, **gpu.COMPILER_OPTIONS).lower().compile()
 
 
 def tpu_step(config, chips=8, mode=None, batch=1, capacity=2048):
@@ -188,7 +213,7 @@ def tpu_step(config, chips=8, mode=None, batch=1, capacity=2048):
     with mock.patch("jax.default_backend", lambda: "tpu"), jax.sharding.use_abstract_mesh(mesh):
         params = abstract_params(config, Backend(sample=Choice("pallas"), mesh=mesh), mode)
         lowered = decode_step(params, batch, capacity).lower(lowering_platforms=("tpu",))
-    return lowered, device_bytes(step_inputs(params, batch, capacity))
+    return lowered, device_bytes(step_arguments(params, batch, capacity)[:-1])
 
 
 def main():
@@ -200,11 +225,11 @@ def main():
     print("| weights | devices | weights and cache, GB | scratch, MB | launches | exchanges | exchanged, kB |")
     print("|---" * 7 + "|")
     for cards in 4, 8:
-        step = h100_step(MODELS["llama-3-70b"], cards, **options)
-        memory, exchanges = step.memory_analysis(), collectives(step)
+        program = h100_step(MODELS["llama-3-70b"], cards, **options)
+        memory, exchanges = program.memory_analysis(), collectives(program)
         print(
             f"| bfloat16 | {cards} H100 | {memory.argument_size_in_bytes / 1e9:.2f} "
-            f"| {memory.temp_size_in_bytes / 1e6:.1f} | {len(launches(step))} | {len(exchanges)} "
+            f"| {memory.temp_size_in_bytes / 1e6:.1f} | {len(launches(program))} | {len(exchanges)} "
             f"| {sum(one.nbytes for one in exchanges) / 1e3:,.0f} |",
             flush=True,
         )

@@ -3,8 +3,11 @@
 import argparse
 import dataclasses
 import functools
+import itertools
+import tempfile
 import threading
 import time
+from pathlib import Path
 from statistics import median
 
 import jax
@@ -13,10 +16,16 @@ import psutil
 
 import jaxllm
 from benchmarks import models
-from jaxllm.engine.slots import Slots
 
 random = np.random.default_rng(0)
 STORY = [{"role": "user", "content": "Write a long story about a lighthouse keeper."}]
+ASK_FOR_PEOPLE = [{"role": "user", "content": "List many people with their ages, as JSON."}]
+PERSON = {"type": "object", "properties": {"name": {"type": "string"}, "age": {"type": "integer"}}}
+PEOPLE = {
+    "type": "array",
+    "minItems": 100,
+    "items": PERSON | {"required": ["name", "age"], "additionalProperties": False},
+}
 
 
 def ids(count):
@@ -45,19 +54,20 @@ def compare(title, runs, rounds=5):
         print(f"  {name:<28}{median(own) * 1e3:10.2f} ms{ratio:8.3f}×", flush=True)
 
 
+def forget_prefixes(model):
+    model.engine.schedulers[0].pages.trim_idle(0)
+
+
 def per_step(generate, steps=48):
     return (seconds(generate, steps + 1) - seconds(generate, 1)) / steps
 
 
 def capacity(load):
-    def run(model, tokens):
-        model.scheduler.slots = model.scheduler.slots or Slots(model.packed, 1, tokens)
-        taken = seconds(jaxllm.generate, model, ids(36), **exactly(64))
-        assert model.scheduler.slots.cache.capacity == tokens
-        return taken
+    def run(model):
+        return seconds(jaxllm.generate, model, ids(36), **exactly(64))
 
     model = load()
-    runs = {f"room for {n}": functools.partial(run, dataclasses.replace(model), n) for n in (256, 8192)}
+    runs = {f"room for {n}": functools.partial(run, dataclasses.replace(model, max_context=n)) for n in (256, 8192)}
     compare("A 100-token conversation", runs, rounds=9)
 
 
@@ -67,7 +77,7 @@ def interfaces(load):
     sampling = jaxllm.Sampling.create(1, eos_token_id=[])
 
     def cold(function):
-        jaxllm.generate(model, ids(3), max_new_tokens=1)  # So that no prefix is reused.
+        forget_prefixes(model)
         return seconds(function)
 
     runs = {
@@ -93,23 +103,88 @@ def interfaces(load):
 
 def schema(load):
     model = load()
-    person = {"type": "object", "properties": {"name": {"type": "string"}, "age": {"type": "integer"}}}
-    people = {
-        "type": "array",
-        "minItems": 100,
-        "items": person | {"required": ["name", "age"], "additionalProperties": False},
-    }
-    prompt = [{"role": "user", "content": "List many people with their ages, as JSON."}]
-    free = functools.partial(seconds, jaxllm.generate, model, prompt, **exactly(128))
-    bound = functools.partial(seconds, jaxllm.generate, model, prompt, max_new_tokens=128, schema=people)
+    free = functools.partial(seconds, jaxllm.generate, model, ASK_FOR_PEOPLE, **exactly(128))
+    bound = functools.partial(seconds, jaxllm.generate, model, ASK_FOR_PEOPLE, max_new_tokens=128, schema=PEOPLE)
     compare("128 tokens", {"free": free, "with a schema": bound}, rounds=9)
 
 
+def beside_a_schema(load):
+    def run(**settings):
+        neighbour = jaxllm.stream(model, ASK_FOR_PEOPLE, **settings)
+        next(neighbour)
+        taken = seconds(jaxllm.generate, model, [ids(8) for _ in range(others)], **exactly(96))
+        neighbour.close()
+        return taken
+
+    model = load()
+    runs = {
+        "beside a free one": functools.partial(run, **exactly(500)),
+        "beside one with a schema": functools.partial(run, max_new_tokens=500, schema=PEOPLE),
+    }
+    for others in 1, 15:
+        compare(f"{others} free requests of 96 tokens", runs, rounds=9)
+
+
+def stall(load):
+    def longest_wait():
+        pieces, times = jaxllm.stream(model, ids(8), **exactly(4000)), []
+        next(pieces)
+        (prompt := threading.Thread(target=jaxllm.generate, args=(model, ids(4000)), kwargs=exactly(1))).start()
+        while prompt.is_alive():
+            times.append(time.perf_counter())
+            next(pieces)
+        pieces.close()
+        return max(after - before for before, after in itertools.pairwise([*times, time.perf_counter()]))
+
+    model = load()
+    compare("A stream's longest wait while 4,000 tokens are prefilled", {"wait": longest_wait}, rounds=3)
+
+
+def prompt_cache(load):
+    def first_token(folder):
+        """A model with nothing in memory, as in a new process once it has loaded."""
+        fresh = dataclasses.replace(model, cache_options=dataclasses.replace(model.cache_options, prompt_cache=folder))
+        return seconds(jaxllm.generate, fresh, document, **exactly(1))
+
+    model, document = load(), ids(4000)
+    with tempfile.TemporaryDirectory() as folder:
+        runs = {
+            "from disk": functools.partial(first_token, Path(folder)),
+            "from cold": functools.partial(first_token, None),
+        }
+        compare("The first token after a document of 4,000", runs, rounds=3)
+
+
+def programs(load):
+    """Traffic of every length and number of rows, in waves."""
+    model, compiled, lengths = load(), [], np.random.default_rng(1)
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda event, seconds, **_: compiled.append(seconds) if event.endswith("backend_compile_duration") else None
+    )
+    for wave in range(3):
+        before = len(compiled)
+        for rows in 1, 2, 3, 7, 20, 1, 5, 1, 12, 1:
+            prompts = [ids(int(length)) for length in np.exp(lengths.uniform(np.log(12), np.log(1100), rows))]
+            jaxllm.generate(model, prompts, max_new_tokens=lengths.integers(8, 72, rows), eos_token_id=[])
+        print(
+            f"Wave {wave + 1} compiled {len(compiled) - before} programs in {sum(compiled[before:]):.1f} s", flush=True
+        )
+
+
+def memory(load):
+    model = load()
+    jaxllm.generate(model, [ids(600), *(ids(10) for _ in range(15))], **exactly(8))  # Compiles.
+    model, before = dataclasses.replace(model), psutil.Process().memory_info().rss
+    _, peak = with_peak(lambda: jaxllm.generate(model, [ids(8000), *(ids(10) for _ in range(15))], **exactly(8)))
+    needed = 8150 * model.engine.memory.groups[0].page_bytes / 64
+    print(f"8,000 tokens among 15 prompts of 10 add {(peak - before) / 1e6:.0f} MB, and need {needed / 1e6:.0f} MB.")
+
+
 def int8_cache(load):
-    prompts, runs = [ids(4000)] * 8, {}  # The prompt is prefilled once, and its slot copied.
+    prompts, runs = [ids(4000) for _ in range(8)], {}  # Rows that shared their pages would read less memory.
     for kv_cache in "bfloat16", "int8":
         model = load(kv_cache=kv_cache, max_context=4096)
-        jaxllm.generate(model, prompts[0], max_new_tokens=1)
+        jaxllm.generate(model, prompts, max_new_tokens=1)
         runs[kv_cache] = functools.partial(per_step, lambda n, m=model: jaxllm.generate(m, prompts, **exactly(n)), 16)
     compare("A step of 8 rows at 4,096 tokens", runs)
 
@@ -138,7 +213,7 @@ def chat(load):
     def turn(cold):
         del chat.messages[2:]
         if cold:
-            model.scheduler.slots = None
+            forget_prefixes(model)
         else:
             jaxllm.generate(
                 model, model.tokenizer.apply_chat_template(chat.messages, add_generation_prompt=False), max_new_tokens=1
@@ -183,7 +258,7 @@ def scale(load):
         "stop strings": (100, lambda n: jaxllm.generate(model, ids(4), **exactly(64), stop=[f"<{i}>" for i in ids(n)])),
     }
     for name, (size, job) in jobs.items():
-        model.scheduler.slots = None
+        forget_prefixes(model)
         _, before = with_peak(functools.partial(job, size))
         small, large = seconds(job, size), seconds(job, 10 * size)
         _, after = with_peak(functools.partial(job, 10 * size))  # Apart, since watching takes time.
@@ -191,7 +266,8 @@ def scale(load):
         print(f"  The peak goes from {before / 1e9:.2f} to {after / 1e9:.2f} GB", flush=True)
 
 
-FEATURES = {f.__name__: f for f in (capacity, interfaces, schema, int8_cache, beams, chat, growth, scale)}
+ALL = capacity, interfaces, schema, beside_a_schema, stall, prompt_cache, programs, memory, int8_cache, beams, chat
+FEATURES = {feature.__name__: feature for feature in (*ALL, growth, scale)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -10,7 +10,6 @@ from jaxllm.config import Config
 
 Axes = Sequence[str | None]
 MESH_AXIS = {"batch": "data"} | dict.fromkeys(["vocab", "hidden", "expert_hidden", "heads", "kv_heads"], "model")
-CACHE_AXES = ("batch", "kv_heads")
 
 
 def sharding(mesh: Mesh, config: Config, axes: Axes, *shapes: Sequence[int]) -> NamedSharding:
@@ -21,10 +20,11 @@ def sharding(mesh: Mesh, config: Config, axes: Axes, *shapes: Sequence[int]) -> 
         devices = mesh.shape.get(name, 1)
         divides = all(shape[index] % devices == 0 for shape in shapes)
         # A device holds whole heads, and its query heads read either whole key heads of its own or a single one.
-        if axis == "kv_heads":
-            divides &= config.kv_heads % devices == 0
-        if axis == "heads":
-            divides &= config.heads % devices == 0 and 0 in (config.kv_heads % devices, devices % config.kv_heads)
+        for mixer in (layer.mixer for layer in config.layer_configs) if axis in ("heads", "kv_heads") else ():
+            if axis == "kv_heads":
+                divides &= mixer.kv_heads % devices == 0
+            else:
+                divides &= mixer.heads % devices == 0 and 0 in (mixer.kv_heads % devices, devices % mixer.kv_heads)
         return name if divides and devices > 1 else None
 
     names = [mesh_axis(index, axis) for index, axis in enumerate(axes)]
@@ -55,9 +55,21 @@ def by_row(function: Callable[..., Any], mesh: Mesh | None, config: Config, batc
     return jax.shard_map(function, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False)
 
 
-def whole_shards(batch: int, mesh: Mesh | None) -> int:
-    """The next batch that the data axis divides. Its spare rows cost a device less than replicating the others."""
-    return batch + -batch % (mesh.shape.get("data", 1) if mesh else 1)
+def data_shards(mesh: Mesh | None) -> int:
+    return mesh.shape.get("data", 1) if mesh else 1
+
+
+def page_axes(shards: int) -> Axes:
+    """The leading logical axes of a cache's pages, of which each of `shards` shards of the data axis has its own."""
+    return ("batch" if shards > 1 else None, "kv_heads")
+
+
+def on_each_shard(function: Callable[..., Any], mesh: Mesh | None, shards: int) -> Callable[..., Any]:
+    """Run `function` on each data shard's part of its arguments. The compiler still splits it over the model axis."""
+    if shards == 1:
+        return function
+    own = PartitionSpec("data")
+    return jax.shard_map(function, mesh=mesh, in_specs=own, out_specs=own, axis_names={"data"}, check_vma=False)
 
 
 def automatic(mesh: Any) -> Any:

@@ -2,12 +2,14 @@ import contextlib
 import json
 import signal
 from pathlib import Path
+from unittest import mock
 
 import jax
 import pytest
 from hypothesis import settings
 
 import jaxllm
+from jaxllm.engine.runner import Runner
 
 jax.config.update("jax_num_cpu_devices", 8)
 # A background job ignores Ctrl-C, and the processes that tests interrupt would inherit that.
@@ -29,6 +31,24 @@ def tiny():
 @pytest.fixture(scope="session")
 def from_transformers():
     return json.loads((FIXTURES / "generation.json").read_text())
+
+
+@contextlib.contextmanager
+def watching_steps():
+    """Gives a list that gains each step's work."""
+    steps, launch = [], Runner.launch
+
+    def watched(runner, plans, *rest, **options):
+        steps.append([work for plan in plans for work in plan.work])
+        return launch(runner, plans, *rest, **options)
+
+    with mock.patch.object(Runner, "launch", watched):
+        yield steps
+
+
+def computed_tokens(steps):
+    """Those of prompts, and the first of each burst."""
+    return sum(len(work.tokens) for step in steps for work in step)
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -99,21 +100,41 @@ def wait_for(condition, seconds=90):
         time.sleep(0.02)
 
 
-def main(api_key=None, gate=None, **options):
+def with_small_buffers(listen):
+    """Sockets usually take megabytes, so only a long reply would ever wait for its reader."""
+
+    def wrapper(host, port):
+        listener = listen(host, port)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        return listener
+
+    return wrapper
+
+
+def main(api_key=None, gate=None, stall_seconds=None, **options):
     """While the file `gate` exists, prompts that start with id 7 get no further than their first token."""
-    from jaxllm.serve import serve
+    from jaxllm.serve import process, serve
 
     model = load(**options)
     settings._equipped = scripted(settings._equipped)
-    room = model.scheduler._reach
+    if stall_seconds:
+        process.STALL_SECONDS = stall_seconds
+        process._listen = with_small_buffers(process._listen)
+    (scheduler,) = model.engine.schedulers
+    schedule = scheduler.schedule
 
-    def gated_room(request):
-        if gate and request.prompt[0] == 7 and request.pieces and Path(gate).exists():
+    def is_held(sequence):
+        return sequence.tokens[0] == 7 and len(sequence.tokens) > sequence.prompt_length
+
+    def gated_schedule():
+        plan = schedule()
+        if Path(gate).exists():
             time.sleep(0.005)
-            return 0
-        return room(request)
+            plan.work = [work for work in plan.work if not is_held(work.sequence)]
+        return plan
 
-    model.scheduler._reach = gated_room
+    if gate:
+        scheduler.schedule = gated_schedule
     serve(model, port=0, api_key=api_key)
 
 

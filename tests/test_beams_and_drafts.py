@@ -2,12 +2,12 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
-from conftest import TINY
+from conftest import TINY, watching_steps
 
 import jaxllm
 from jaxllm import generate, stream
-from jaxllm.engine.slots import Slots
 from jaxllm.formats import open_checkpoint
 
 REPEATING = [5, 6, 7, 8, 9] * 6
@@ -26,12 +26,11 @@ def test_beams_give_transformers_sequences(from_transformers, backend):
     assert reasons == {"stop", "length"}
 
 
-def test_beams_prefill_the_prompt_once_and_report_true_logprobs(tiny, monkeypatch):
-    fed, feed = [], Slots.feed
-    with monkeypatch.context() as patch:
-        patch.setattr(Slots, "feed", lambda self, slots: (fed.append(slots), feed(self, slots)))
-        results = generate(tiny, REPEATING, num_beams=4, num_return_sequences=2, max_new_tokens=40, logprobs=True)
-    assert fed == [[0]]
+def test_beams_prefill_the_prompt_once_and_report_true_logprobs(tiny):
+    model = dataclasses.replace(tiny)
+    with watching_steps() as steps:
+        results = generate(model, REPEATING, num_beams=6, num_return_sequences=2, max_new_tokens=40, logprobs=True)
+    assert [len(work.tokens) for step in steps for work in step if len(work.tokens) > 1] == [len(REPEATING)]
     for result in results:
         assert result.logprobs == pytest.approx(jaxllm.score(tiny, result.tokens, REPEATING).logprobs, abs=1e-4)
 
@@ -55,17 +54,26 @@ def test_drafts_give_plain_decodings_tokens(backend, settings):
         assert [t for piece in stream(model, REPEATING, draft=draft, **settings) for t in piece.tokens] == expected[0]
 
 
-def test_drafts_lengthen_while_they_hold_and_shorten_when_they_fail(tiny, monkeypatch):
-    lengths, advance = [], Slots.advance
+def test_drafts_lengthen_while_they_hold_and_shorten_when_they_fail(tiny):
+    def lengths(draft):
+        with watching_steps() as steps:
+            generate(tiny, [1, 40], draft=draft, max_new_tokens=60, eos_token_id=[])
+        return [work.draws - 1 for (work,) in steps if work.draws > 1 and len(work.tokens) > 1]
 
-    def watched(self, drafts, *rest):
-        lengths.extend(len(draft) for draft in drafts.values() if draft)
-        return advance(self, drafts, *rest)
+    assert lengths(tiny)[:3] == [4, 8, 15]
+    assert lengths(tiny.replace(params=jaxllm.random_params(tiny.config)))[:4] == [4, 2, 1, 1]
 
-    monkeypatch.setattr(Slots, "advance", watched)
-    generate(tiny, [1, 40], draft=tiny, max_new_tokens=60, eos_token_id=[])
-    assert lengths[:3] == [4, 8, 15]
-    lengths.clear()
-    stranger = tiny.replace(params=jaxllm.random_params(tiny.config))
-    generate(tiny, [1, 40], draft=stranger, max_new_tokens=30, eos_token_id=[])
-    assert lengths[:4] == [4, 2, 1, 1]
+
+@pytest.mark.parametrize("rows", [296, 320])
+def test_a_draft_model_may_be_padded_otherwise(tiny, rows):
+    checkpoint = open_checkpoint(TINY)
+
+    def read(name):
+        tensor = checkpoint.read(name)
+        return np.resize(tensor, (rows, tensor.shape[1])) if name in ("embedding", "head") else tensor
+
+    config = dataclasses.replace(checkpoint.config, vocab=rows)
+    draft = jaxllm.load(dataclasses.replace(checkpoint, config=config, read=read))
+    for prompt in REPEATING, [300, 5]:
+        settings = {"max_new_tokens": 30, "eos_token_id": [], "logit_bias": {299: 1}}
+        assert generate(tiny, prompt, draft=draft, **settings) == generate(tiny, prompt, **settings)

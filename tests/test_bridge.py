@@ -1,6 +1,7 @@
 """The traps in calling Numba from XLA, each as a test."""
 
 import ctypes
+import dataclasses
 import os
 import re
 import shutil
@@ -19,7 +20,8 @@ from conftest import TINY
 from jax.sharding import Mesh, PartitionSpec
 
 import jaxllm
-from jaxllm.engine import programs
+from jaxllm.cache.batch import FULL
+from jaxllm.engine import step
 from jaxllm.ops import choice
 from jaxllm.ops.cpu import bridge, host, native, structs
 from jaxllm.ops.linear import linear
@@ -233,16 +235,21 @@ def test_a_damaged_or_unwritable_cache_compiles_afresh(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("backend", ["numba", "xla"])
-@pytest.mark.parametrize("kv_cache", ["bfloat16", "int8"])
-def test_a_step_updates_the_cache_in_place(backend, kv_cache):
+@pytest.mark.parametrize(("kv_cache", "is_burst"), [("bfloat16", True), ("int8", True), ("int8", False)])
+def test_a_step_updates_the_cache_in_place(backend, kv_cache, is_burst):
     params = jaxllm.load(TINY, backend=backend, kv_cache=kv_cache).packed
-    params = params.replace(layers=params.layers * 8, config=jaxllm.Config(**vars(params.config) | {"layers": 16}))
-    cache, state = jaxllm.KVCache.create(params, 2, 4096), programs.blank_state(params.backend, params.config, 2)
-    arguments = jaxllm.Sampling.create(2, eos_token_id=2), np.zeros((2, 4), np.int32), None
-    memory = programs.advance.lower(programs.Flat.of(params), cache, state, *arguments).compile().memory_analysis()
+    params = params.replace(layers=params.layers * 8, config=dataclasses.replace(params.config, layers=16))
+    cache, state = jaxllm.KVCache.create(params, 2, 4096), step.blank_state(params.backend, params.config, 2)
+    inputs = step.StepInputs(
+        tokens=np.zeros(2 if is_burst else 8, np.int32),
+        packed=step.pack([None, None], [[], []], groups=1, width=64),
+        sampling=jaxllm.Sampling.create(2, eos_token_id=2),
+    )
+    arguments = step.FlatParams.of(params), cache.layers, state, inputs, step.StepKind((FULL,), is_burst)
+    memory = step.compiled_step().lower(*arguments).compile().memory_analysis()
     assert memory.alias_size_in_bytes >= cache.nbytes - 64
-    # The reference has scores and one layer's keys in float32. A copy of the cache would be far more.
-    assert memory.temp_size_in_bytes < cache.nbytes / (16 if backend == "numba" else 1)
+    # The reference has scores and a block of keys in float32. A copy of the cache would be far more.
+    assert memory.temp_size_in_bytes < cache.nbytes / (16 if backend == "numba" else 2)
 
 
 def test_weights_are_used_where_they_were_packed_and_not_from_the_file(tmp_path, tiny):

@@ -1,4 +1,4 @@
-"""`generate`, `stream`, `score` and `Chat` over the scheduler."""
+"""`generate`, `stream`, `score` and `Chat` over the engine."""
 
 import dataclasses
 import itertools
@@ -10,11 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 import pytest
-from conftest import FIXTURES, TINY, no_compiling
+import small
+from conftest import FIXTURES, TINY, computed_tokens, no_compiling, watching_steps
 
 import jaxllm
 from jaxllm import Chat, generate, score, stream
-from jaxllm.engine.slots import Slots
+from jaxllm.engine.runner import Runner
 from jaxllm.formats import open_checkpoint
 
 FREE = {"eos_token_id": [], "max_new_tokens": 12}
@@ -45,14 +46,14 @@ def model(request, tiny):
     return tiny if request.param == "auto" else jaxllm.load(TINY, backend="xla", max_batch=4)
 
 
-def test_more_ragged_prompts_than_slots_each_give_their_own_tokens(model):
+def test_more_ragged_prompts_than_rows_each_give_their_own_tokens(model):
     prompts, budgets = [ids(n, n) for n in (2, 9, 1, 700, 33, 2, 130)], [12, 3, 30, 5, 0, 1, 12]
     results = generate(model, prompts, eos_token_id=[], max_new_tokens=budgets)
     assert [result.prompt_tokens for result in results] == prompts
     assert [result.tokens for result in results] == [
         greedy_by_whole_passes(model, *pair) for pair in zip(prompts, budgets, strict=True)
     ]
-    assert {result.finish_reason for result in results} == {"length"} and model.scheduler.idle
+    assert {result.finish_reason for result in results} == {"length"} and model.engine.idle
 
 
 def test_generate_tokens_is_one_scan_with_the_engines_tokens(model):
@@ -62,25 +63,43 @@ def test_generate_tokens_is_one_scan_with_the_engines_tokens(model):
     for row, result in enumerate(generate(model, prompts, max_new_tokens=12, logprobs=True, **settings)):
         assert rollout.tokens[row, : rollout.lengths[row]].tolist() == result.tokens
         np.testing.assert_allclose(rollout.logprobs[row, : len(result.tokens)], result.logprobs, atol=1e-4)
-    assert str(jax.make_jaxpr(jaxllm.generate_tokens, static_argnums=4)(*arguments, 12)).count(" scan[") == 1
+    program = str(jax.make_jaxpr(jaxllm.generate_tokens, static_argnums=4)(*arguments, 12))
+    assert program.count("length=11") == 1  # On XLA, the prompt's write is a scan of another length.
 
 
-def test_the_kernels_give_the_same_bits_alone_in_a_batch_and_from_a_cached_prefix():
-    model, prompt = jaxllm.load(TINY, dtype="bfloat16", max_batch=4), ids(600)
+@pytest.mark.parametrize(
+    "family", ["llama", "gemma2", "qwen3-moe", *(pytest.param(n, marks=pytest.mark.slow) for n in ("gemma3", "gpt2"))]
+)
+def test_the_kernels_give_the_same_bits_alone_in_a_batch_from_a_cached_prefix_and_with_drafts(family):
+    config = open_checkpoint(FIXTURES / "families" / family).config
+    sizes = {"width": 192, "context": 1024, "vocab": 300, "token_limit": None}
+    if config.experts:
+        sizes["experts"] = dataclasses.replace(config.experts, count=40, per_token=5, normalize=False)
+    model = small.load(dataclasses.replace(config, **sizes), backend="auto", dtype="bfloat16", max_batch=4)
     if model.backend.attend.name != "numba":
         pytest.skip("XLA's rounding depends on shapes")
-    alone = generate(model, prompt, **FREE, logprobs=True)
-    model.scheduler.slots = None
-    assert generate(model, [ids(5), prompt, ids(77, 1)], **FREE, logprobs=True)[1].logprobs == alone.logprobs
-    assert generate(model, prompt + alone.tokens[:5], **FREE, logprobs=True).logprobs[:7] == alone.logprobs[5:]
+    prompt, settings = ids(600), FREE | {"logprobs": True, "temperature": 1.0, "seed": 1}
+
+    def afresh(prompt, **more):
+        return generate(dataclasses.replace(model), prompt, **settings | more)
+
+    alone = generate(model, prompt, **settings)
+    assert generate(model, prompt, **settings) == alone
+    assert afresh([ids(5), prompt, ids(77, 1)], seed=[0, 1, 2])[1] == alone
+    assert afresh(prompt, draft=model) == alone
+    assert score(model, alone.tokens, prompt).logprobs == pytest.approx(alone.logprobs, abs=1e-5)
+    greedy = afresh(prompt, temperature=0)
+    assert afresh(prompt + greedy.tokens[:5], temperature=0).logprobs[:7] == greedy.logprobs[5:]
 
 
 def test_bursts_that_start_ahead_of_the_host_change_no_answer(tiny, monkeypatch):
     def answers(ahead):
         model = dataclasses.replace(tiny, max_batch=2)
-        model.scheduler._runs_ahead, model.scheduler._burst = ahead, 4
+        model.engine.tuning = dataclasses.replace(model.engine.tuning, runs_ahead=ahead)
+        (scheduler,) = model.engine.schedulers
+        scheduler.config = dataclasses.replace(scheduler.config, burst=4)
         settings = {"temperature": 1.0, "repetition_penalty": 1.3, "seed": 1, "max_new_tokens": 50, "eos_token_id": []}
-        whole = generate(model, ids(230), **settings)  # Its cache grows on the way.
+        whole = generate(model, ids(230), **settings)
         endings = {"eos_token_id": whole.tokens[21]}, {"stop": whole.text[30:36]}
         results = [generate(model, [ids(230), ids(9), ids(20)], **settings | ending) for ending in endings]
         pieces = stream(model, ids(5), **settings)
@@ -92,10 +111,12 @@ def test_bursts_that_start_ahead_of_the_host_change_no_answer(tiny, monkeypatch)
             generate(model, ids(5), **settings).tokens,
         )
 
-    expected, ahead, advance = answers(False), [], Slots.advance
-    monkeypatch.setattr(
-        Slots, "advance", lambda slots, *rest: (ahead.append(bool(slots.ahead)), advance(slots, *rest))[1]
-    )
+    def watched(*arguments, after=None):
+        ahead.append(after is not None)
+        return launch(*arguments, after=after)
+
+    expected, ahead, launch = answers(False), [], Runner.launch
+    monkeypatch.setattr(Runner, "launch", watched)
     assert answers(True) == expected
     assert sum(ahead) > len(ahead) / 2
 
@@ -168,7 +189,7 @@ def test_seeds(tiny):
 
 
 def test_a_new_seed_setting_or_length_compiles_nothing(model):
-    model.scheduler.slots = None
+    model = dataclasses.replace(model)
     generate(model, ids(5), max_new_tokens=3)
     with no_compiling():
         generate(model, ids(20, 1), max_new_tokens=40, temperature=0.5, top_k=7, top_p=0.9, seed=2**63, logprobs=True)
@@ -185,12 +206,13 @@ def test_a_full_context_ends_with_length_and_a_longer_prompt_is_refused():
         generate(model, ids(21))
 
 
-def test_the_cache_and_the_slots_grow_under_a_running_request(tiny):
+def test_the_cache_and_the_rows_grow_under_a_running_request(model):
     settings = {"eos_token_id": [], "max_new_tokens": 900, "temperature": 1.0, "seed": 1, "frequency_penalty": 0.3}
-    tiny.scheduler.slots = None
-    pieces = stream(tiny, ids(3, 5), **settings | {"max_new_tokens": 100})
+    model = dataclasses.replace(model)
+    model.engine.tuning = dataclasses.replace(model.engine.tuning, first_pool_pages=16)
+    pieces = stream(model, ids(3, 5), **settings | {"max_new_tokens": 100})
     head = [next(pieces) for _ in range(10)]
-    long, _ = generate(tiny, [ids(3, 5), ids(400)], **settings)
+    long, _ = generate(model, [ids(3, 5), ids(400)], **settings)
     assert [piece.tokens[0] for piece in [*head, *pieces]] == long.tokens[:100]
 
 
@@ -217,60 +239,63 @@ def test_a_model_without_a_tokenizer_takes_ids():
         generate(model, "a")
 
 
-def test_closing_a_stream_frees_its_slot(tiny):
+def test_closing_a_stream_frees_its_row(tiny):
     model = dataclasses.replace(tiny, max_batch=1)
     pieces = stream(model, "a", eos_token_id=[], max_new_tokens=900)
     next(pieces)
-    (request,) = model.scheduler.running.values()
+    (request,) = model.engine.requests.values()
     pieces.close()
     assert generate(model, "b", **FREE).tokens == generate(tiny, "b", **FREE).tokens
-    assert len(request.tokens) < 40 and model.scheduler.idle
+    assert len(request.tokens) < 40 and model.engine.idle
 
 
-@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
-def test_the_model_is_usable_after_a_step_is_cut_short(tiny, monkeypatch, error):
-    settings = {"eos_token_id": [], "max_new_tokens": 80, "temperature": 1.0, "seed": 1, "presence_penalty": 2}
-    expected, pieces, advance = generate(tiny, "a", **settings), stream(tiny, "a", **settings), Slots.advance
-    next(pieces)
-
-    def interrupted(*arguments):
-        advance(*arguments)
-        raise error
-
-    with monkeypatch.context() as patch, pytest.raises(error):
-        patch.setattr(Slots, "advance", interrupted)
-        generate(tiny, "b")
-    if error is KeyboardInterrupt:
-        assert list(pieces)[-1].generation == expected
-    assert generate(tiny, "a", **settings) == expected and tiny.scheduler.idle
-
-
-def test_requests_wait_for_memory_and_only_one_that_can_never_fit_fails(tiny):
-    model, settings = dataclasses.replace(tiny), {"eos_token_id": [], "max_new_tokens": 30}
-    model.scheduler.room.tokens = 512
-    prompts = [ids(9), ids(300), ids(5), ids(7), ids(2)]
-    pieces = stream(model, prompts, **settings)
-    first = next(pieces)
-    with pytest.raises(ValueError, match="600 tokens need more cache"):
-        generate(model, ids(600), **settings)
-    assert model.scheduler.slots.cache.batch * model.scheduler.slots.cache.capacity <= 512
-    results = {piece.index: piece.generation for piece in [first, *pieces]}
-    assert [results[index] for index in range(5)] == generate(tiny, prompts, **settings)
-
-
-def test_a_long_prompt_stalls_a_stream_for_one_chunk_at_most(tiny, monkeypatch):
-    calls, feed, advance = [], Slots.feed, Slots.advance
+def test_a_long_prompt_stalls_a_stream_for_one_chunk_at_most(tiny):
     pieces = stream(tiny, "a", eos_token_id=[], max_new_tokens=200)
     next(pieces)
-    monkeypatch.setattr(Slots, "feed", lambda *arguments: (calls.append("feed"), feed(*arguments))[1])
-    monkeypatch.setattr(Slots, "advance", lambda *arguments: (calls.append("advance"), advance(*arguments))[1])
-    generate(tiny, ids(1000, 9), max_new_tokens=1)
+    with watching_steps() as steps:
+        generate(tiny, ids(1000, 9), max_new_tokens=1)
     pieces.close()
-    assert calls == ["feed", "advance"] * (len(calls) // 2) and len(calls) >= 2
+    assert len(steps) >= 4 and all(step[0].draws and len(step[-1].tokens) <= 256 for step in steps)
 
 
-def test_the_longest_prefix_in_any_slot_is_reused(model):
-    model.scheduler.slots, shared = None, ids(100, 3)
+def test_a_shared_prompt_is_prefilled_once(tiny):
+    model, document = dataclasses.replace(tiny, max_batch=16), ids(500)
+    with watching_steps() as steps:
+        samples = generate(model, document, max_new_tokens=1, temperature=1.0, seed=0, num_return_sequences=16)
+    assert computed_tokens(steps) == 500 + 15
+    assert [one.tokens for one in samples[::5]] == [
+        generate(dataclasses.replace(tiny), document, max_new_tokens=1, temperature=1.0, seed=one.seed).tokens
+        for one in samples[::5]
+    ]
+    document, endings = ids(500, 1), [[3 + number, *ids(9, number)] for number in range(8)]
+    with watching_steps() as steps:
+        generate(model, [document + question for question in endings], max_new_tokens=1)
+    assert computed_tokens(steps) == 500 + 8 * 10
+    with watching_steps() as steps:
+        options = score(model, endings, context=ids(500, 2))
+    assert computed_tokens(steps) == 500 + 8 * 10 + 7
+    expected = jaxllm.token_logprobs(model.params, [ids(500, 2) + ending for ending in endings])[:, 499:]
+    np.testing.assert_allclose([option.logprobs for option in options], expected, atol=1e-4)
+
+
+def test_the_scores_of_a_shared_prefix_are_computed_once(tiny):
+    model, texts = dataclasses.replace(tiny), [ids(500) + [3 + number] * 10 for number in range(4)]
+    generate(model, texts[0], max_new_tokens=1)  # Its keys are cached, but not its scores.
+    with watching_steps() as steps:
+        results = [*score(model, texts[:2]), score(model, texts[2]), score(model, texts[3])]
+    assert computed_tokens(steps) == 510 + 3 * 11
+    np.testing.assert_allclose([one.logprobs for one in results], jaxllm.token_logprobs(model.params, texts), atol=1e-4)
+
+
+def test_a_document_outlasts_a_short_request(model):
+    model = dataclasses.replace(model, max_batch=1)
+    for prompt in ids(1000), ids(30, 1):
+        generate(model, prompt, **FREE)
+    assert generate(model, ids(1000), **FREE).cached_tokens == 999
+
+
+def test_the_longest_cached_prefix_is_reused(model):
+    model, shared = dataclasses.replace(model), ids(100, 3)
     generate(model, [[*shared[:10], 1], [*shared, 2, 2]], **FREE)
     results = generate(model, [[*shared, 1], [*shared[:70], 1], [0, 1]], **FREE)
     assert [result.cached_tokens for result in results] == [100, 70, 0]
@@ -318,22 +343,14 @@ def test_score_follows_token_logprobs_across_chunks_contexts_and_cached_prefixes
     assert all(score(model, greedy_by_whole_passes(model, ids(2), 12), context=ids(2)).is_greedy)
 
 
-def test_a_score_that_starts_over_counts_each_token_once(tiny, monkeypatch):
-    expected, feed, calls = score(tiny, ids(700, 4)), Slots.feed, itertools.count()
-
-    def damaging(slots, *arguments):
-        feed(slots, *arguments)
-        slots.damaged = next(calls) == 0
-
-    monkeypatch.setattr(Slots, "feed", damaging)
-    np.testing.assert_allclose(score(tiny, ids(700, 4)).logprobs, expected.logprobs, atol=1e-4)
-
-
-def test_longrope_turns_the_keys_anew_when_the_reply_passes_the_original_context():
+def test_longrope_computes_the_keys_again_when_the_reply_passes_the_original_context():
     model = jaxllm.load(FIXTURES / "families" / "phi3", dtype="float32")
     prompt = [token % model.config.drawable for token in ids(model.config.rope.long_after - 4)]
     for _ in range(2):
         assert generate(model, prompt, **FREE).tokens == greedy_by_whole_passes(model, prompt, 12)
+    beams = generate(model, prompt, **FREE, num_beams=2, logprobs=True)
+    last = jaxllm.forward(model.params, [prompt + beams.tokens[:-1]])[0, -1]
+    assert beams.logprobs[-1] == pytest.approx(float(jax.nn.log_softmax(last)[beams.tokens[-1]]), abs=1e-4)
 
 
 @pytest.mark.parametrize("requests", [200, pytest.param(5000, marks=pytest.mark.slow)])
@@ -363,10 +380,10 @@ def test_mixed_requests_from_32_threads_get_their_own_answers(tiny, requests):
 
     with ThreadPoolExecutor(32) as pool:
         list(pool.map(client, range(requests)))
-        for rows, length in itertools.product([1, 4], [9, 40]):  # Which of these chunks the threads met is chance.
+        for rows, length in itertools.product([1, 4], [9, 140]):  # Which of these chunks the threads met is chance.
             generate(tiny, [ids(length, (rows, length, row)) for row in range(rows)], max_new_tokens=1)
         arrays = len(jax.live_arrays())
         with no_compiling():
             list(pool.map(client, range(100)))
     generate(tiny, "a", max_new_tokens=1)
-    assert tiny.scheduler.idle and len(jax.live_arrays()) <= arrays + 20
+    assert tiny.engine.idle and len(jax.live_arrays()) <= arrays + 20

@@ -48,7 +48,7 @@ def test_a_mistake_is_named_before_anything_runs(tiny, prompt, settings, message
     for call in generate, stream:
         with pytest.raises(ValueError, match=message):
             call(tiny, prompt, **settings)
-    assert tiny.scheduler.idle and len(generate(tiny, "a", **FREE).tokens) == 12
+    assert tiny.engine.idle and len(generate(tiny, "a", **FREE).tokens) == 12
 
 
 def test_a_text_that_cannot_fit_is_refused_before_it_is_tokenized(tiny, monkeypatch):
@@ -63,7 +63,18 @@ def test_a_text_that_cannot_fit_is_refused_before_it_is_tokenized(tiny, monkeypa
 
 
 @pytest.mark.parametrize(
-    "options", [{"dtype": "int8"}, {"kv_cache": "int4"}, {"max_batch": 0}, {"backend": "c"}, {"quantise": 1}], ids=str
+    "options",
+    [
+        {"dtype": "int8"},
+        {"kv_cache": "int4"},
+        {"max_batch": 0},
+        {"max_cache_bytes": 0.5},
+        {"prompt_cache": 3},
+        {"max_prompt_cache_bytes": 9},
+        {"backend": "c"},
+        {"quantise": 1},
+    ],
+    ids=str,
 )
 def test_a_wrong_option_of_load_is_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
@@ -103,7 +114,6 @@ def test_what_would_be_silently_wrong_is_refused(tiny):
     phi3, gpt2 = (jaxllm.load(FIXTURES / "families" / name, backend="xla") for name in ("phi3", "gpt2"))
     prompt, cache = [5] * (phi3.config.rope.long_after - 2), jaxllm.KVCache.create(tiny.params, 2, 8)
     for message, call in [
-        ("RoPE changes", lambda: generate(phi3, prompt, num_beams=2)),
         ("RoPE changes", lambda: jaxllm.generate_tokens(phi3.params, [prompt], None, jaxllm.Sampling.create(1), 4)),
         ("parents must be 2", lambda: cache.reorder([0, 0, 0])),
         ("parents must be 2", lambda: cache.reorder([0, 5])),

@@ -13,16 +13,20 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+import small
 from safetensors.numpy import load_file
 
 import jaxllm
+from jaxllm.config import Attention, Experts, LayerConfig
 from jaxllm.formats import open_checkpoint, write_checkpoint
-from jaxllm.model.params import specs
+from jaxllm.model.params import named, specs
 from jaxllm.weights.quantized import Quantized, cut_planes, dense
 
 ROOT = Path(__file__).parent.parent
 FAMILIES = ROOT / "tests" / "fixtures" / "families"
 NAMES = sorted(path.name for path in FAMILIES.iterdir() if path.is_dir())
+OWN_LAYER = LayerConfig(Attention(2, 1, 4, 6, scale=0.5, window=3, sinks=True), Experts(3, 2, 4, normalize=True))
+SAVED_LAYERS = jaxllm.Config(9, 8, 4, 2, heads=2, kv_heads=2, head_dim=4, context=32, layer_overrides=(None, OWN_LAYER))
 both_formats = pytest.mark.parametrize("format", ["orbax", "hf"])
 
 
@@ -123,6 +127,23 @@ def test_the_stored_samples_open(sample, tolerance):
     np.testing.assert_allclose(logits, reference["logits"], atol=tolerance)
 
 
+def test_the_sample_of_version_2_opens_with_its_own_layers():
+    model = jaxllm.load(ROOT / "checkpoints" / "v2-layers", backend="xla")
+    assert model.config == SAVED_LAYERS
+    jax.tree.map(np.testing.assert_array_equal, named(model.params), named(small.load(SAVED_LAYERS).params))
+
+
+def test_a_save_of_version_1_learns_where_its_dynamic_rope_ends(tmp_path):
+    folder = shutil.copytree(ROOT / "checkpoints" / "v1-int8", tmp_path / "model")
+    manifest = json.loads((folder / "jaxllm.json").read_text())
+    manifest["hf_config"]["rope_parameters"] |= {"rope_type": "dynamic", "factor": 2.0}
+    (folder / "jaxllm.json").write_text(json.dumps(manifest))
+    model = jaxllm.load(folder, backend="xla")
+    assert model.config.rope.max_length == manifest["hf_config"]["max_position_embeddings"]
+    jaxllm.save(model, tmp_path / "export", "hf")
+    assert open_checkpoint(tmp_path / "export").config.rope == model.config.rope
+
+
 def test_what_cannot_be_written_is_refused_at_once(tmp_path):
     with pytest.raises(ValueError, match=r"ulm.*format='orbax'"):
         write_checkpoint(open_checkpoint(ROOT / "checkpoints" / "tiny-ulm"), tmp_path / "out", "hf")
@@ -166,9 +187,9 @@ def test_saving_again_drops_the_old_files_and_keeps_the_users(format, tmp_path):
 def test_a_newer_version_is_neither_read_nor_replaced(format, tmp_path):
     write_checkpoint(family("llama"), tmp_path, format)
     manifest = tmp_path / "jaxllm.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 3}))
     for action in open_checkpoint, lambda folder: write_checkpoint(family("llama"), folder):
-        with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
+        with pytest.raises(ValueError, match=r"version 3.*Upgrade"):
             action(tmp_path)
 
 

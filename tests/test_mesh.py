@@ -99,19 +99,19 @@ def test_beams_drafts_and_scores():
 @pytest.mark.slow
 def test_growth_and_prefix_copies_keep_their_shardings():
     sharded, single = small.load(mesh=mesh(2, 4)), small.load()
+    sharded.engine.tuning = dataclasses.replace(sharded.engine.tuning, first_pool_pages=4)
     shared = list(range(50))
     assert_same(sharded, single, [shared], max_new_tokens=4)
-    before = jax.tree.map(lambda x: x.sharding, sharded.scheduler.slots.cache.layers)
-    assert before[0][0].data.spec == PartitionSpec("data", "model")  # One row is spread over the data axis too.
+    before = jax.tree.map(lambda x: (x.sharding, len(x)), sharded.engine.runner.pool.layers)
+    assert before[0].keys.data == (NamedSharding(mesh(2, 4), PartitionSpec("data", "model")), 2 * 4)
     prompts = [[*shared, 1], [*shared, 2], [*shared, 3], shared * 6]
     results = assert_same(sharded, single, prompts, max_new_tokens=4)
-    assert min(row.cached_tokens for row in results) >= 49
-    cache = sharded.scheduler.slots.cache
-    assert (cache.batch, cache.capacity) == (4, 512)
-    assert jax.tree.map(lambda x: x.sharding, cache.layers) == before
+    assert sorted(row.cached_tokens for row in results) == [0, 50, 50, 50]  # The second shard had yet to compute it.
+    for array in jax.tree.leaves(sharded.engine.runner.pool.layers):
+        assert (array.sharding, len(array)) == (before[0].keys.data[0], 2 * 8)
+    jaxllm.generate(sharded, prompts[::-1], max_new_tokens=2)
     with no_compiling():
         jaxllm.generate(sharded, prompts[::-1], max_new_tokens=20, temperature=0.5)
-        jaxllm.generate(sharded, [[*shared * 6, last] for last in range(4)], max_new_tokens=4)
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])

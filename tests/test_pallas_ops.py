@@ -1,6 +1,7 @@
 """The GPU kernels of `linear` and `attend` against their references: on a Hopper GPU, or else interpreted."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +9,14 @@ import numpy as np
 import pytest
 from test_ops import matrix
 
-from jaxllm import Config, KVCache, Rope, random_params
+from jaxllm import Config, KVCache, Rope, decode, prefill, random_params
 from jaxllm.backend import Backend, Choice
-from jaxllm.model.packing import pack_linear, unpack_linear
+from jaxllm.cache.batch import FULL, Batch
+from jaxllm.cache.state import KVPages, Paged, PageFormat
+from jaxllm.cache.store import Store
+from jaxllm.config import PAGE, Attention, Dense, Experts, LayerConfig
+from jaxllm.model.packing import is_linear, pack_linear, unpack_linear
+from jaxllm.model.params import layout
 from jaxllm.ops import gpu_check
 from jaxllm.ops.attend import attend
 from jaxllm.ops.linear import embed, linear, projections
@@ -101,47 +107,211 @@ def test_pallas_matmul_decodes_every_form(rng, interpreted, monkeypatch, form, d
     np.testing.assert_array_equal(jax.jit(embed)(packed, ids), jax.jit(embed)(weights, ids))
 
 
-@pytest.mark.parametrize(
-    ("dtype", "shape", "options"),
-    [
-        slow("bfloat16", (3, 1, 64), {"rope": Rope.plain(64)}),
-        slow("float16", (2, 2, 128), {"rope": Rope.plain(128), "normed": True, "window": 70, "cap": 1.5}),
-        slow("float16", (1, 1, 96), {"prefix": 140}),
-    ],
-    ids=str,
-)
-def test_pallas_attention_prefills_ragged_rows_into_slots_and_then_steps(rng, interpreted, dtype, shape, options):
-    (heads, kv_heads, dim), options = shape, dict(options)
-    prefixes = jnp.full(3, options.pop("prefix", 0), jnp.int32)
-    norm = Norm(rng.standard_normal(dim, np.float32) / 4, offset=1) if options.pop("normed", False) else None
-    layer = Heads(norm, norm, None, dim, dim**-0.5, **options)
-    calls = [(150, [150, 0, 31], [2, 3, 0]), (1, [1, 1, 1], None), (2, [2, 0, 1], None)]
-    inputs = [
-        [rng.standard_normal((3, call[0], n * dim), np.float32) for n in (heads, kv_heads, kv_heads)] for call in calls
-    ]
-    params = random_params(Config(8, 8, 8, 1, *shape, 1024)).replace(backend=PALLAS)
-    empty = KVCache.create(params, 3, 100, dtype).grow(160)
+def mixer(heads, kv_heads, dim, value_dim=None, rotated=None, **options):
+    rope = None if rotated == 0 else Rope.plain(rotated or dim)
+    return Attention(heads, kv_heads, dim, value_dim or dim, dim**-0.5, rope, **options)
+
+
+def head_weights(rng, config, norm_kind="rms", norm_bias=False):
+    def vector(size=config.head_dim):
+        return rng.standard_normal(size, np.float32)
+
+    def norm():
+        return Norm(vector() / 4, vector() if norm_bias else None, norm_kind, epsilon=0.1, offset=1)
+
+    return Heads(
+        q_norm=norm() if config.qk_norm else None,
+        k_norm=norm() if config.qk_norm and config.kv_layer is None else None,
+        query_scale=vector() if config.per_dim_query_scale else None,
+        sinks=3 + vector(config.heads) if config.sinks else None,
+    )
+
+
+def used_pool(rng, config, dtype, pasts, counts):
+    """Shuffled pages and a wide table. What no query may see is as bad as an earlier request can leave it."""
+    columns = [-(-(past + count) // PAGE) for past, count in zip(pasts, counts, strict=True)]
+    unused = iter(1 + rng.permutation(sum(columns)))
+    shape = (1 + sum(columns), config.kv_heads, PAGE)
+    keys = np.full((*shape, config.head_dim), np.nan, jnp.dtype(dtype))
+    values = np.full((*shape, config.value_dim), jnp.finfo(dtype).max, jnp.dtype(dtype))
+    table = np.zeros((len(pasts), 512), np.int32)
+    for row, (past, count) in enumerate(zip(pasts, counts, strict=True)):
+        first = max(past + 1 - config.window, 0) if config.window else 0
+        for column in range(first // PAGE, columns[row]):
+            table[row, column] = next(unused)
+        for position in range(first, past if config.kv_layer is None else past + count):
+            for array in keys, values:
+                array[table[row, position // PAGE], :, position % PAGE] = rng.standard_normal(array[0, :, 0].shape)
+    return KVPages(*(Store(array.view(np.uint16), None, dtype, array.shape[-1]) for array in (keys, values))), table
+
+
+def random_projections(rng, config, tokens):
+    widths = config.heads * config.head_dim, config.kv_heads * config.head_dim, config.kv_heads * config.value_dim
+    return [rng.standard_normal((tokens, width), np.float32) for width in widths[: 3 if config.kv_layer is None else 1]]
+
+
+def check_attend(rng, config, dtype, pasts, counts, heads=None, qkv=None, prefixes=None):
+    """Compares a step with the reference, and gives its results and the names of the kernels that it launched."""
+    heads = heads or head_weights(rng, config)
+    pages, table = used_pool(rng, config, dtype, pasts, counts)
+    is_decoding = max(counts) == 1
+    tokens = jnp.zeros(len(counts) if is_decoding else sum(counts) + 2, jnp.int32)
+    qkv = qkv or random_projections(rng, config, len(tokens))
 
     def run(backend):
-        cache, results = empty, []
-        for qkv, (time, counts, slots) in zip(inputs, calls, strict=True):
-            span, cache = cache.reserve(jnp.array(counts, jnp.int32), time, slots and jnp.array(slots, jnp.int32))
-            mixed, stores = attend(qkv, layer, span.replace(prefixes=prefixes), cache.layers[0], backend)
-            cache = cache.replace(layers=(stores,))
-            results += [jnp.where(span.live[..., None], mixed, 0), *(s.read(span).astype(jnp.float32) for s in stores)]
-        return results
+        batch = (Batch.padded if is_decoding else Batch.ragged)(
+            tokens[:, None] if is_decoding else tokens,
+            jnp.array(counts),
+            past_lengths=jnp.array(pasts),
+            prefix_lengths=prefixes and jnp.array(prefixes),
+            page_tables={config.window or FULL: jnp.asarray(table)},
+        )
+        mixed, written = attend(qkv, heads, config, batch, jax.tree.map(jnp.asarray, pages), dtype, backend)
+        owned_pages = (store.data[1:].view(dtype).astype(jnp.float32) for store in written)
+        return jnp.where(batch.live[:, None], mixed, 0), *owned_pages
 
-    tolerance = 2e-2 if dtype == "bfloat16" else 3e-3
-    for result, expected in zip(by_kernels(lambda: run(PALLAS)), jax.jit(lambda: run(Backend()))(), strict=True):
+    results, tolerance = by_kernels(lambda: run(PALLAS)), 2e-2 if dtype == "bfloat16" else 3e-3
+    for result, expected in zip(results, jax.jit(lambda: run(Backend()))(), strict=True):
         np.testing.assert_allclose(result, expected, atol=tolerance, rtol=tolerance)
+    return results, set(re.findall(r"name=(write_heads|attention|merge)\b", str(jax.make_jaxpr(lambda: run(PALLAS))())))
+
+
+@pytest.fixture
+def small_card(monkeypatch):
+    """The interpreter takes long over each block, so the pages are split among fewer."""
+    if not ON_HOPPER:
+        monkeypatch.setattr("kernels_pallas.gpu.attention.MAX_SPLITS", 2)
+
+
+DECODING = [300, 70, 63], [1, 0, 1]  # Each sequence's past and new tokens.
+RAGGED = [50, 9, 200, 126], [23, 0, 1, 3]  # A chunk of a prompt, a vacant row, a single token and a draft.
+
+
+@pytest.mark.parametrize("step", [DECODING, slow(RAGGED)], ids=["decoding", "ragged"])
+@pytest.mark.parametrize(
+    ("dtype", "config"),
+    [
+        pytest.param("bfloat16", mixer(3, 1, 64), id="plain"),
+        slow("float16", mixer(2, 2, 128, qk_norm=True, window=70, cap=1.5), id="norms, window and cap"),
+        slow("float16", mixer(4, 2, 64, sinks=True, window=5), id="sinks"),
+        slow("float16", mixer(2, 1, 192, 128, rotated=64), id="narrower values"),
+        slow("float16", mixer(2, 1, 128, rotated=96, qk_norm=True), id="partial RoPE"),
+        slow("float16", mixer(1, 1, 96, rotated=0), id="no RoPE"),
+        slow("bfloat16", mixer(1, 1, 256), id="heads of 256"),
+        slow("float16", mixer(2, 1, 512, rotated=128, sinks=True), id="heads of 512"),
+        slow("float16", mixer(2, 1, 64, qk_norm=True, kv_layer=0), id="another layer's cache"),
+    ],
+)
+def test_pallas_attention_writes_and_reads_pages(rng, interpreted, small_card, dtype, config, step):
+    (mixed, *_), kernels = check_attend(rng, config, dtype, *step)
+    assert np.isfinite(mixed).all()
+    assert kernels == {"write_heads", "attention", "merge"}
 
 
 @pytest.mark.slow
-def test_pallas_kernels_pass_their_check_unless_one_is_wrong(interpreted, monkeypatch):
-    gpu_check.self_check(Config(8, 256, 8, 1, 2, 1, 64, 64))
-    monkeypatch.setattr("kernels_pallas.gpu.attention.LOG2_E", 0.5)
-    with pytest.raises(RuntimeError, match="from the reference's"):
-        gpu_check.self_check(Config(8, 256, 8, 1, 2, 1, 64, 64))
+@pytest.mark.parametrize(
+    ("config", "norm"),
+    [
+        (mixer(2, 1, 64, qk_norm=True), {"norm_bias": True}),
+        (mixer(2, 1, 64, qk_norm=True, kv_layer=0), {"norm_kind": "layer"}),
+        (mixer(2, 1, 64, per_dim_query_scale=True), {}),
+        (mixer(2, 1, 64, rotated=20), {}),
+    ],
+    ids=["biased norms", "layer norm", "query gains", "unaligned RoPE"],
+)
+def test_xla_writes_the_heads_that_the_pallas_kernel_cannot(rng, interpreted, small_card, config, norm):
+    _, kernels = check_attend(rng, config, "float16", *DECODING, heads=head_weights(rng, config, **norm))
+    assert kernels == {"attention", "merge"}
+
+
+@pytest.mark.slow
+def test_pallas_attention_prefills_a_long_chunk_with_a_prefix_and_no_split(rng, interpreted, monkeypatch):
+    monkeypatch.setattr("kernels_pallas.gpu.attention.MULTIPROCESSORS", 1)
+    config = mixer(3, 1, 64, sinks=True, window=100)
+    (mixed, *_), kernels = check_attend(rng, config, "float16", [0, 130, 0], [230, 1, 30], prefixes=[140, 0, 99])
+    assert np.isfinite(mixed).all()
+    assert kernels == {"attention"}
+
+
+@pytest.mark.slow
+def test_pallas_attention_splits_a_long_past_in_full(rng, interpreted):
+    check_attend(rng, mixer(2, 1, 64, sinks=True), "float16", [2200], [1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bad", [np.nan, -np.inf])
+def test_pallas_stores_only_finite_values_and_spoils_only_who_sees_one(rng, interpreted, small_card, bad):
+    config = mixer(2, 1, 64)
+    qkv = random_projections(rng, config, 9)
+    qkv[2][2, 37] = bad
+    (mixed, _, values), _ = check_attend(rng, config, "bfloat16", [62, 0], [4, 3], qkv=qkv)
+    assert np.isfinite(values).all()
+    assert np.isnan(mixed).any(axis=1).nonzero()[0].tolist() == [2, 3]
+
+
+@pytest.mark.parametrize(
+    ("config", "dtype"),
+    [
+        (mixer(1, 1, 64), "int8"),
+        (mixer(1, 1, 80), "float16"),
+        (mixer(65, 1, 64), "float16"),
+        (mixer(1, 1, 1024), "float16"),
+    ],
+    ids=["int8", "unaligned", "large group", "past shared memory"],
+)
+def test_xla_reads_the_pages_that_the_pallas_kernel_cannot(config, dtype):
+    from jaxllm.ops.gpu.attend import reads
+
+    state = Paged(config.kv_heads, config.head_dim, config.value_dim, None)
+    assert not reads(config, PageFormat(dtype, "tokens").create(state, 2, jax.ShapeDtypeStruct))
+
+
+@pytest.mark.slow
+def test_pallas_attention_serves_a_reordered_cache(interpreted, small_card):
+    config = Config(32, 32, 32, 1, 2, 1, 64, 128, dtype="float16", rope=Rope.plain(64))
+    tokens = np.arange(10, dtype=np.int32).reshape(2, 5)
+
+    def run(backend):
+        params = random_params(config).replace(backend=backend)
+        _, cache = prefill(params, tokens, np.array([5, 3]), KVCache.create(params, 2, 128))
+        return decode(params, np.array([7, 8]), cache.reorder([1, 1]))[0]
+
+    kernels = Backend(attend=Choice("pallas"))
+    np.testing.assert_allclose(by_kernels(lambda: run(kernels)), run(Backend()), atol=5e-3)
+
+
+LAYERS = LayerConfig(mixer(2, 1, 64, window=9), Dense(8)), LayerConfig(mixer(1, 1, 32), Experts(4, 2, 256, True))
+TWO_KINDS = Config(8, 256, 8, 2, 2, 1, 64, 64, dtype="bfloat16", biases=("qkv",), layer_overrides=LAYERS)
+
+
+@pytest.mark.slow
+def test_the_check_of_the_pallas_kernels_has_every_matrix_of_the_model():
+    declared = jax.tree.leaves(layout(TWO_KINDS).replace(embedding=None), is_leaf=is_linear)
+    matrices = [node.matrices for node in declared if is_linear(node)]
+    expected = {(sum(spec.shape[-2] for spec in specs), specs[0].shape[-1]) for specs in matrices}
+    cases = gpu_check.cases(TWO_KINDS)
+    packed = [node for node in jax.tree.leaves(cases, is_leaf=is_linear) if is_linear(node) and node.for_gpu]
+    assert {tuple(node.matrices[0].shape[-2:]) for node in packed} == expected
+
+
+@pytest.mark.slow
+def test_pallas_kernels_pass_their_check(interpreted, small_card, monkeypatch):
+    monkeypatch.setattr("jaxllm.ops.gpu.linear.DECODED_ROWS", 8)
+    gpu_check.self_check(TWO_KINDS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrong", ["attention in layer 0, prefill", "attention in layer 1, decoding"])
+def test_the_check_names_the_one_case_in_which_a_pallas_kernel_is_wrong(interpreted, small_card, monkeypatch, wrong):
+    from kernels_pallas.gpu import attention
+
+    case, right = gpu_check.cases(TWO_KINDS)[wrong], attention.attention
+    monkeypatch.setattr(gpu_check, "cases", lambda _: {wrong: case})
+    monkeypatch.setattr(
+        attention, "attention", lambda *arrays, scale, **rest: right(*arrays, scale=0.9 * scale, **rest)
+    )
+    with pytest.raises(RuntimeError, match=f"{wrong}, their results are .* from the reference's"):
+        gpu_check.self_check(TWO_KINDS)
 
 
 @pytest.mark.parametrize("form", ["bfloat16", 4])

@@ -1,5 +1,6 @@
 """SmolLM2-135M against transformers."""
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -25,8 +26,9 @@ def test_float32_gives_transformers_tokens_alone_and_in_a_ragged_batch(from_tran
     model, cases = smol(dtype="float32", backend=backend), from_transformers["greedy"]
     prompts, settings = [case["prompt"] for case in cases], {"max_new_tokens": 20, "logprobs": True}
     together = jaxllm.generate(model, prompts, **settings)
-    model.scheduler.slots = None
-    alone = [jaxllm.generate(model, prompt, **settings) for prompt in prompts[::-1]][::-1]
+    uncached = dataclasses.replace(model)  # The same weights under an engine of its own.
+    alone = [jaxllm.generate(uncached, prompt, **settings) for prompt in prompts[::-1]][::-1]
+    assert alone[-1].cached_tokens == 0
     for result, case in zip(together + alone, cases * 2, strict=True):
         assert (result.prompt_tokens, result.tokens, result.text) == (case["ids"], case["tokens"], case["text"])
         np.testing.assert_allclose(result.logprobs, case["logprobs"], atol=2e-3)

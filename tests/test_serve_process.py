@@ -1,12 +1,16 @@
 """Keys, queues, hang-ups and signals. A gate holds chosen requests in their slots, so nothing depends on timing."""
 
+import asyncio
 import http.client
 import json
+import re
 import signal
 import socket
+import sys
 import urllib.request
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing, contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
@@ -17,11 +21,13 @@ import serving
 import jaxllm
 from jaxllm.engine.settings import prepare
 from jaxllm.serve import serve
+from jaxllm.serve.pump import Pump
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of /v1/completions.
 
 HELD = {"model": "any", "prompt": [7, 8, 9], "max_tokens": 40, "logit_bias": {"2": -100}}
 FREE = HELD | {"prompt": [9, 8, 7]}
+HEADERS = {"Content-Type": "application/json", "Authorization": "Bearer key"}
 
 
 @pytest.fixture(scope="module")
@@ -36,11 +42,12 @@ def expected(model):
 
 
 @contextmanager
-def gated(folder, max_batch=1):
+def gated(folder, max_batch=1, **options):
     gate, log = folder / "gate", folder / "log"
     gate.touch()
+    options |= {"api_key": "key", "gate": str(gate), "max_batch": max_batch, "max_context": 256}
     with (
-        serving.server(log, api_key="key", gate=str(gate), max_batch=max_batch, max_context=256) as (process, url),
+        serving.server(log, **options) as (process, url),
         openai.OpenAI(base_url=url, api_key="key", max_retries=0, timeout=60) as client,
     ):
         yield SimpleNamespace(process=process, url=url, client=client, create=client.completions.create, gate=gate)
@@ -49,8 +56,8 @@ def gated(folder, max_batch=1):
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with gated(tmp_path_factory.mktemp("serve")) as server:
+def server(tmp_path_factory, model):
+    with gated(tmp_path_factory.mktemp("serve"), max_cache_bytes=model.engine.memory.least_bytes(128)) as server:
         yield server
 
 
@@ -64,8 +71,7 @@ def wait_for_sequences(server, count):
 
 def post(server, body):
     connection = http.client.HTTPConnection(urlsplit(server.url).netloc, timeout=60)
-    headers = {"Content-Type": "application/json", "Authorization": "Bearer key"}
-    connection.request("POST", "/v1/completions", json.dumps(body), headers)
+    connection.request("POST", "/v1/completions", json.dumps(body), HEADERS)
     return connection
 
 
@@ -141,12 +147,112 @@ def test_a_stream_advances_between_the_chunks_of_a_long_prompt():
     model = serving.load(max_batch=2)
     (short,) = prepare(model, [5, 6], max_new_tokens=500, logit_bias={2: -100}).requests
     (long,) = prepare(model, [9] * 1000, max_new_tokens=1).requests
-    model.scheduler.submit([short])
-    model.scheduler.run_until(lambda: bool(short.pieces))
+    engine = model.engine
+    engine.submit([short])
+    engine.run_until(lambda: bool(short.pieces))
     before = len(short.pieces)
-    model.scheduler.submit([long])
-    model.scheduler.run_until(lambda: len(short.pieces) > before)
-    assert sorted(map(len, model.scheduler.slots.held))[-1] == model.scheduler.slots.chunk < 999
+    engine.submit([long])
+    engine.run_until(lambda: len(short.pieces) > before)
+    (scheduler,) = engine.schedulers
+    assert 0 < scheduler.running[-1].computed <= scheduler.config.prefill_budget < 999
+
+
+@contextmanager
+def stalled(server, stream):
+    """A client that asks for some hundred kB and reads none. It is given once the reply has begun."""
+    body = FREE | {"n": 16, "logprobs": 20, "stream": stream}
+    with closing(http.client.HTTPConnection("127.0.0.1")) as connection:
+        connection.sock = socket.socket()
+        connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.sock.settimeout(60)
+        connection.sock.connect(("127.0.0.1", urlsplit(server.url).port))
+        connection.request("POST", "/v1/completions", json.dumps(body), HEADERS)
+        connection.sock.recv(1, socket.MSG_PEEK)
+        yield connection
+
+
+def test_a_client_that_stops_reading_is_dropped_and_one_that_waits_is_not(tmp_path, expected):
+    with gated(tmp_path, max_batch=2, stall_seconds=1) as server:
+        waiting = server.create(**HELD, stream=True)
+        with stalled(server, stream=True) as connection:
+            wait_for_sequences(server, 1)
+            with pytest.raises((http.client.IncompleteRead, ConnectionError)):
+                connection.getresponse().read()
+        assert server.create(**FREE).choices[0].text == expected.free
+        server.gate.unlink()
+        assert "".join(chunk.choices[0].text for chunk in waiting) == expected.held
+
+
+@pytest.mark.slow
+def test_sigterm_does_not_wait_for_clients_that_stop_reading(tmp_path):
+    with (
+        gated(tmp_path, max_batch=2, stall_seconds=600) as server,
+        stalled(server, stream=True),
+        stalled(server, stream=False),
+    ):
+        wait_for_sequences(server, 16)  # The whole reply is in the server's buffer, and the stream is stuck.
+        server.process.send_signal(signal.SIGTERM)
+        server.process.wait(20)
+
+
+def test_a_prompt_that_the_cache_cannot_hold_gets_a_400(server, expected):
+    with pytest.raises(openai.BadRequestError, match=r"has 200 tokens, but the cache's .* hold 128.*max_cache_bytes"):
+        server.create(**FREE | {"prompt": [9] * 200, "stream": True})
+    reply = server.create(**FREE | {"prompt": [9] * 120})
+    assert (reply.choices[0].finish_reason, reply.usage.total_tokens) == ("length", 129)
+    assert server.create(**FREE).choices[0].text == expected.free
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_choices_share_one_compiled_schema(server):
+    def resident_megabytes():
+        return int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1]) / 1000
+
+    def peak_while_answering(n):
+        with ThreadPoolExecutor(1) as pool:
+            reply = pool.submit(server.client.chat.completions.create, **request, n=n)
+            peak = 0
+            while not wait([reply], timeout=0.01).done:
+                peak = max(peak, resident_megabytes())
+        assert [choice.message.content[0] for choice in reply.result().choices] == ["{"] * n
+        return peak
+
+    properties = {f"field_{index}": {"enum": [f"yes {index}", f"no {index}"]} for index in range(4600)}
+    schema = {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+    assert len(json.dumps(schema)) > 280_000
+    wanted = {"type": "json_schema", "json_schema": {"name": "large", "schema": schema}}
+    request = {"model": "any", "messages": serving.say("Hi"), "max_tokens": 2, "response_format": wanted}
+    alone = peak_while_answering(1)
+    assert peak_while_answering(128) - alone < 150  # One for each choice would take gigabytes.
+
+
+class Panic(BaseException):
+    """As a library in Rust raises it."""
+
+
+@pytest.mark.parametrize("fault", [RuntimeError, Panic])
+def test_a_fault_of_the_engine_fails_everyone_who_waits_and_no_later_request(model, expected, monkeypatch, fault):
+    pump = Pump(model.engine)
+
+    def broken_step():
+        raise fault("a secret")
+
+    async def answer(streamed):
+        requests = prepare(model, FREE["prompt"], max_new_tokens=40, logit_bias={2: -100}).requests
+        async for _ in pump.pieces(requests, streamed, hung_up=asyncio.Future()):
+            pass
+        return requests[0].generation.text
+
+    async def clients():
+        with pump.running():
+            with monkeypatch.context() as patch:
+                patch.setattr(model.engine, "step", broken_step)
+                errors = await asyncio.wait_for(asyncio.gather(answer(True), answer(False), return_exceptions=True), 20)
+            return errors, await asyncio.wait_for(answer(False), 60)
+
+    errors, text = asyncio.run(clients())
+    assert [(error.status, "secret" in error.message) for error in errors] == [(500, False)] * 2
+    assert text == expected.free
 
 
 def test_mistakes_at_the_start(model):

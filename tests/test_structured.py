@@ -59,7 +59,7 @@ def test_constrained_and_free_rows_share_a_batch(model):
     alone = [jaxllm.generate(model, "JSON", **options, **row) for row in rows]
     streams = [jaxllm.stream(model, "JSON", **options, **row) for row in rows]
     firsts = [next(stream) for stream in streams]
-    assert len(model.scheduler.running) == 3
+    assert len(model.engine.schedulers[0].running) == 3
     for first, stream, expected in zip(firsts, streams, alone, strict=True):
         pieces = [first, *stream]
         assert pieces[-1].generation == expected

@@ -158,3 +158,18 @@ def test_params_may_first_be_used_inside_a_trace_or_a_mesh():
 def test_lengths_that_do_not_fit_are_refused(params, lengths):
     with pytest.raises(ValueError, match="lengths must be one integer or 3"):
         jaxllm.forward(params, TOKENS, lengths)
+
+
+def test_a_traced_target_out_of_range_gives_nan(params):
+    tokens = np.array([[5, 6, -1], [5, 6, 96], [5, 6, 95]], np.int32)
+    logprobs = jax.jit(jaxllm.token_logprobs)(params, tokens)
+    assert np.isnan(logprobs).tolist() == [[False, True], [False, True], [False, False]]
+
+
+def test_a_minimum_length_without_end_tokens_raises_or_if_traced_gives_nan():
+    sampling, logits = jaxllm.Sampling.create(3, min_new_tokens=[0, 2, 0]), np.zeros((3, 96), np.float32)
+    state = jaxllm.SamplerState.create(sampling, TOKENS, LENGTHS.astype(np.int32), 96)
+    with pytest.raises(ValueError, match="min_new_tokens needs end tokens"):
+        jaxllm.sample(logits, sampling, state)
+    _, logprobs, _ = jax.jit(jaxllm.sample)(logits, sampling, state)
+    close(logprobs, [-np.log(96), np.nan, -np.log(96)])

@@ -1,12 +1,14 @@
-"""One layer's keys or values: how they are encoded and laid out."""
+"""One layer's keys or values: how they are encoded and laid out in pages."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Float, UInt32
+from jaxtyping import Array, Float, Int, UInt32
 
 from jaxllm.backend import CacheType
-from jaxllm.cache.span import Span
+from jaxllm.config import PAGE
 from jaxllm.layers import Affine
 from jaxllm.weights.tiled import LANES
 
@@ -15,13 +17,13 @@ STORED = {"float32": "float32", "bfloat16": "uint16", "float16": "uint16", "int8
 
 
 class Store(struct.PyTreeNode):
-    """`data` is `[slots, heads, capacity, dim]`, or transposed in tiles as `[slots, heads, tiles, dim, LANES]`.
+    """`data` is `[pages, heads, PAGE, dim]`, or transposed in tiles as `[pages, heads, tiles, dim, LANES]`.
 
     An int8 vector stands for `scale * data + zero`, and `affine` holds the two as bfloat16, the scale below.
     """
 
     data: Array
-    affine: UInt32[Array, "slots heads capacity"] | None
+    affine: UInt32[Array, "pages heads PAGE"] | None
     dtype: CacheType = struct.field(pytree_node=False)
     dim: int = struct.field(pytree_node=False)  # `data` may be padded past it.
 
@@ -29,47 +31,58 @@ class Store(struct.PyTreeNode):
     def transposed(self) -> bool:
         return self.data.ndim == 5
 
-    @property
-    def capacity(self) -> int:
-        return self.data.shape[2] * (LANES if self.transposed else 1)
+    def write(self, new: Float[Array, "tokens heads dim"], slots: Int[Array, " tokens"]) -> "Store":
+        """Put each token at its slot, which is `page * PAGE + offset`."""
+        data, affine = _encode(new, self.dtype)
+        if len(slots) == 1:
+            return self._update_slices(data, affine, slots)
+        # Compiled for an H100, the loop takes 4,098 launches for 2,048 tokens, and the scatter takes one.
+        return jax.lax.platform_dependent(data, affine, slots, cpu=self._update_slices, default=self._scatter)
 
-    def write(self, new: Float[Array, "batch time heads dim"], span: Span) -> "Store":
-        # A scatter is one dynamic_update_slice per token that, unlike it, drops padding and never clamps.
-        at = jnp.where(span.live, span.positions, self.capacity)
+    def _update_slices(self, data: Array, affine: Array | None, slots: Int[Array, " tokens"]) -> "Store":
+        def put(array: Array, update: Array, *start: Any) -> Array:
+            return jax.lax.dynamic_update_slice(array, update, [jnp.int32(index) for index in start])
 
-        def head(store: Store, new: Array, at: Array, *slot: Array) -> Store:
-            data, affine = _encode(new, self.dtype)
-            where = jnp.s_[at // LANES, :, at % LANES] if self.transposed else jnp.s_[at, : self.dim]
+        def write_token(token: Any, store: Store) -> Store:
+            page, offset = jnp.divmod(slots[token], PAGE)
+            if self.transposed:
+                tile, lane = jnp.divmod(offset, LANES)
+                written = put(store.data, data[token][None, :, None, :, None], page, 0, tile, 0, lane)
+            else:
+                written = put(store.data, data[token][None, :, None], page, 0, offset, 0)
+            if affine is None or store.affine is None:
+                return store.replace(data=written)
+            return store.replace(data=written, affine=put(store.affine, affine[token][None, :, None], page, 0, offset))
+
+        return write_token(0, self) if len(slots) == 1 else jax.lax.fori_loop(0, len(slots), write_token, self)
+
+    def _scatter(self, data: Array, affine: Array | None, slots: Int[Array, " tokens"]) -> "Store":
+        page, offset = jnp.divmod(slots, PAGE)
+        tile, lane = jnp.divmod(offset, LANES)
+        where = jnp.s_[page, tile, :, lane] if self.transposed else jnp.s_[page, offset, : self.dim]
+
+        def write_head(store: Store, data: Array, affine: Array | None) -> Store:
             return store.replace(
-                data=store.data.at[*slot, *where].set(data, mode="drop"),
-                affine=None if store.affine is None else store.affine.at[*slot, at].set(affine, mode="drop"),
+                data=store.data.at[where].set(data),
+                affine=None if store.affine is None else store.affine.at[page, offset].set(affine),
             )
 
-        # Mapped axes tell the compiler that each device writes only its own heads and rows.
-        if span.slots is None and span.table is None:
-            return jax.vmap(jax.vmap(head, (0, 1, 1)))(self, new, jnp.broadcast_to(at[..., None], new.shape[:3]))
-        slot = span.rows[:, None] if span.table is None else jnp.take_along_axis(span.table, at, 1, mode="clip")
-        return jax.vmap(head, (1, 2, None, None), 1)(self, new, at, slot)
+        # A mapped axis tells the compiler that each device writes only its own heads.
+        return jax.vmap(write_head, 1, 1)(self, data, affine)
 
-    def read(self, span: Span) -> Float[Array, "batch heads capacity dim"]:
-        data, affine = self.read_encoded(span)
-        return data if affine is None else affine[0][..., None] * data.astype(jnp.float32) + affine[1][..., None]
+    def read(self, pages: Int[Array, "rows pages"]) -> tuple[Float[Array, "rows heads positions dim"], Affine | None]:
+        """Each row's pages in turn: floats, or int8 codes with their scales and zero points."""
 
-    def read_encoded(self, span: Span) -> tuple[Array, Affine | None]:
-        """Floats, or int8 codes with their scales and zero points."""
+        def joined(array: Array) -> Array:
+            return jax.lax.collapse(array.swapaxes(1, 2), 2, 4)
 
-        def rows(array: Array) -> Array:
-            if span.table is None:
-                return array if span.slots is None else array.at[span.slots].get(mode="clip")
-            return array[span.table, :, jnp.arange(self.capacity)[None]].swapaxes(1, 2)
-
-        data = self.data
+        data = jnp.take(self.data, pages, axis=0, mode="clip")
         if self.transposed:
-            data = data.swapaxes(3, 4).reshape(*data.shape[:2], self.capacity, self.dim)
-        data = rows(data[..., : self.dim])
+            data = jax.lax.collapse(data.swapaxes(4, 5), 3, 5)
+        data = joined(data[..., : self.dim])
         if self.affine is None:
             return data.view(self.dtype), None
-        both = rows(self.affine)
+        both = joined(jnp.take(self.affine, pages, axis=0, mode="clip"))
         return data, ((both << 16).view(jnp.float32), (both >> 16 << 16).view(jnp.float32))
 
 

@@ -1,8 +1,7 @@
-"""`jaxllm generate --input`: keeps the scheduler full with a few rows at a time, and writes each as it finishes."""
+"""`jaxllm generate --input`: keeps the engine full with a few rows at a time, and writes each as it finishes."""
 
 import contextlib
 import dataclasses
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +15,6 @@ from jaxllm.cli.console import as_record, complain, counted, note, progress
 from jaxllm.cli.options import Loading, with_draft_model
 from jaxllm.cli.prompts import Framing
 from jaxllm.cli.replies import Stopwatch
-from jaxllm.engine.beams import search
 from jaxllm.engine.model import Model
 from jaxllm.engine.settings import Job, prepare
 
@@ -96,11 +94,10 @@ def _prepared(line: Line, model: Model, framing: Framing, settings: dict[str, An
 def _finished(model: Model, rows: Iterable[Row]) -> Iterator[Row]:
     """The rows, in the order in which they finish."""
     running: list[Row] = []
-    by_width: dict[int, list[Row]] = defaultdict(list)  # Beams run apart from the scheduler, one width at a time.
 
     def drain(down_to: int) -> Iterator[Row]:
         while sum(max(row.unfinished, 1) for row in running) > down_to:
-            model.scheduler.run_until(lambda: not all(row.unfinished for row in running))
+            model.engine.run_until(lambda: not all(row.unfinished for row in running))
             for row in [row for row in running if not row.unfinished]:
                 running.remove(row)
                 yield row
@@ -108,20 +105,8 @@ def _finished(model: Model, rows: Iterable[Row]) -> Iterator[Row]:
     for row in rows:
         if row.job is None:
             yield row
-        elif row.job.searches:
-            width = row.job.searches[0].width
-            by_width[width].append(row)
-            if (len(by_width[width]) + 1) * width > model.max_batch:
-                yield from _searched(model, by_width.pop(width))
         else:
-            model.scheduler.submit(row.job.requests)
+            model.engine.submit(row.job.requests)
             running.append(row)
             yield from drain(down_to=2 * model.max_batch)
     yield from drain(down_to=0)
-    for waiting in by_width.values():
-        yield from _searched(model, waiting)
-
-
-def _searched(model: Model, rows: list[Row]) -> list[Row]:
-    search(model.scheduler, [one for row in rows if row.job for one in row.job.searches])
-    return rows

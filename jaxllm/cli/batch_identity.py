@@ -17,6 +17,8 @@ from jaxllm.formats import open_checkpoint
 
 # The flags of `load` that leave the results alone. The model is known by its digest, wherever it came from.
 FREE_FLAGS = ("model", "mesh", "backend", "max_batch", "verbose")
+FREE_FLAGS += ("max_cache_bytes", "prompt_cache", "max_prompt_cache_bytes")
+IDLE_BYTES = 64 << 20  # Rows that share a prefix keep it in use, so little is kept of those that have ended.
 WHOLE_TENSOR = 1 << 16  # A tensor of at most so many values is sampled whole.
 ROW_SHARE, COLUMNS = 256, 256  # Of a larger one, one row in so many at each end, and so many columns of each.
 
@@ -38,7 +40,9 @@ def load_identified(loading: Loading, framing: Framing, settings: dict[str, Any]
         samples[name] = _sample(tensor)
         return tensor
 
-    model = dataclasses.replace(loading, model=dataclasses.replace(checkpoint, read=read)).load()
+    model = dataclasses.replace(loading, model=dataclasses.replace(checkpoint, read=read)).load(
+        max_idle_bytes=IDLE_BYTES
+    )
     template = model.tokenizer.settings.get("chat_template") if model.tokenizer else None
     content = [sorted(samples.values()), template, model.hf_config, model.defaults]
     flags = {name: value for name, value in vars(loading).items() if name not in FREE_FLAGS}

@@ -57,17 +57,24 @@ class Loading(Weights):
     max_batch: Annotated[int | None, _model("The most sequences to run at once.")] = None
     max_context: Annotated[int | None, _model("The most tokens in one sequence.")] = None
     chat_template: Annotated[str | None, _model("Replaces the model's chat template.", metavar="JINJA|FILE")] = None
+    max_cache_bytes: Annotated[int | None, _model("The most memory for the cache; what is free by default.")] = None
+    prompt_cache: Annotated[str | None, _model("Keep prompts' keys and values in this folder.", metavar="DIR")] = None
+    max_prompt_cache_bytes: Annotated[int | None, _model("The most that folder may hold; 10 GB by default.")] = None
     generation_config: Annotated[
         str | None, _model("Keys that replace those of generation_config.json.", metavar="JSON|FILE")
     ] = None
     verbose: Annotated[bool, _model("Print the model and each op's back end.", "--verbose", "-v")] = False
 
-    def load(self) -> "Model":
+    def load(self, max_idle_bytes: int | None = None) -> "Model":
+        """`max_idle_bytes` is for a command that knows its prefixes will seldom be used again."""
         options: dict[str, Any] = vars(self) | {"mesh": self.mesh and parse_mesh(self.mesh)}
         del options["model"], options["verbose"]
         if self.generation_config is not None:
             options["generation_config"] = _read_json("generation_config", self.generation_config)
         model = startup.load(self.model, **options)
+        if max_idle_bytes is not None:
+            cache_options = dataclasses.replace(model.cache_options, max_idle_bytes=max_idle_bytes)
+            model = dataclasses.replace(model, cache_options=cache_options)
         if self.verbose:
             note(f"{model}\n{model.backend}")
         return model

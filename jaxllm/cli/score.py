@@ -29,7 +29,7 @@ def score(
 ) -> None:
     """Measure a model's perplexity on a text of any length."""
     text = read_text(file)
-    model = loading.load()
+    model = loading.load(max_idle_bytes=0)  # No window starts as another did.
     window = window or min(WINDOW, model.max_context)
     stride = stride or window // 2
     if window > model.max_context:

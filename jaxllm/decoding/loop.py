@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,12 @@ from flax import struct
 from jax.core import Tracer
 from jaxtyping import Array, Float, Int
 
+from jaxllm.cache.batch import Batch, PageTable
 from jaxllm.cache.kv import KVCache
-from jaxllm.decoding.steps import Lengths, Tokens, checked, extend, prefill
+from jaxllm.cache.state import Layers
+from jaxllm.decoding.steps import Lengths, Tokens, check_length, checked, prefill
 from jaxllm.model import explicit
-from jaxllm.model.decoder import logits_of
+from jaxllm.model.decoder import logits_of, run_layers
 from jaxllm.model.params import Params
 from jaxllm.ops.sample import sample
 from jaxllm.sampling import SamplerState, Sampling
@@ -37,17 +39,31 @@ class Rollout(struct.PyTreeNode):
         return cls(ids(shape), ids(batch), floats(shape), ids((*shape, top)), floats((*shape, top)))
 
 
+class Progress(NamedTuple):
+    """What the loop carries from one token to the next."""
+
+    cache: Layers
+    lengths: Lengths  # Of what the cache holds.
+    token: Lengths  # The next input.
+    state: SamplerState
+    rollout: Rollout
+
+
 def generate_tokens(params: Params, tokens: Tokens, lengths: Any, sampling: Sampling, max_new_tokens: int) -> Rollout:
     """Prefill, then one scan of single tokens. End tokens default to the config's."""
     if max_new_tokens < 1:
         raise ValueError(f"max_new_tokens is {max_new_tokens}, but must be at least 1")
     config, tokens = checked(params).config, jnp.asarray(tokens)
     capacity = tokens.shape[-1] + max_new_tokens - 1
-    if config.positions == "learned" and capacity > config.context:
-        raise ValueError(f"{capacity} tokens are more than the {config.context} positions that this model has")
+    check_length(config, capacity)
     logits, cache = prefill(params, tokens, lengths, KVCache.create(params, len(tokens), capacity))
-    if config.rope and config.rope.long_frequencies:
-        config.rope.check_unchanged(0 if isinstance(cache.lengths, Tracer) else int(cache.lengths.min()), capacity)
+    if (after := config.long_rope_after) is not None:
+        shortest = 0 if isinstance(cache.lengths, Tracer) else int(cache.lengths.min())
+        if shortest <= after < capacity:
+            raise ValueError(
+                f"this model's RoPE changes past {after} tokens, which the reply could pass; "
+                "lower max_new_tokens, or use generate"
+            )
     return _roll_out(params, logits, cache, tokens, sampling.with_default_eos(config.eos_ids), steps=max_new_tokens)
 
 
@@ -57,39 +73,30 @@ def _roll_out(
 ) -> Rollout:
     state = SamplerState.create(sampling, prompt, cache.lengths, params.config.vocab).replace(done=cache.lengths == 0)
     token, state, rollout = draw(params, logits, sampling, state, Rollout.empty(len(prompt), steps), 0)
-    return run(params, cache, state, token, sampling, rollout, 1, steps)[3]
+    step = functools.partial(decode_step, params, cache.page_tables(params), cache.shards, sampling)
+    start = Progress(cache.layers, cache.lengths, token, state, rollout)
+    end, _ = jax.lax.scan(lambda progress, index: (step(index, progress), None), start, jnp.arange(1, steps))
+    return end.rollout
 
 
-def run(
+def decode_step(
     params: Params,
-    cache: KVCache,
-    state: SamplerState,
-    token: Lengths,
+    page_tables: dict[int, PageTable],
+    shards: int,
     sampling: Sampling,
-    rollout: Rollout,
-    first: int,
-    last: int | Array,
+    index: Any,
+    progress: Progress,
     allowed: Allowed | None = None,
-) -> tuple[KVCache, Lengths, SamplerState, Rollout]:
-    """Fill the rollout's steps from `first` up to `last`, feeding each token back. Rows that are done stay as they are.
-
-    With a fixed `last` the loop is a `lax.scan`. A traced one lets the engine vary its bursts without compiling,
-    and ends the loop once all rows are done, unless devices would have to agree on that in every step.
-    """
-
-    def step(index: Any, carry: Any) -> Any:
-        cache, token, state, rollout = carry
-        x, _, cache = extend(params, token[:, None], (~state.done).astype(jnp.int32), cache)
-        return cache, *draw(params, logits_of(params, x[:, 0], ~state.done), sampling, state, rollout, index, allowed)
-
-    def goes_on(counted: Any) -> Array:
-        index, (_, _, state, _) = counted
-        return (index < last) & ~state.done.all()
-
-    carry = cache, token, state, rollout
-    if isinstance(last, int) or params.backend.mesh:
-        return jax.lax.fori_loop(first, last, step, carry)
-    return jax.lax.while_loop(goes_on, lambda counted: (counted[0] + 1, step(*counted)), (first, carry))[1]
+) -> Progress:
+    """Feed each row its last token, and sample the rollout's step `index`. Rows that are done stay as they are."""
+    live = ~progress.state.done
+    counts = live.astype(jnp.int32)
+    tokens = progress.token[:, None]
+    batch = Batch.padded(tokens, counts, shards, past_lengths=progress.lengths, page_tables=page_tables)
+    decoded = run_layers(params, batch, progress.cache)
+    logits = logits_of(params, decoded.output, live)
+    token, state, rollout = draw(params, logits, sampling, progress.state, progress.rollout, index, allowed)
+    return Progress(decoded.cache, progress.lengths + counts, token, state, rollout)
 
 
 def draw(

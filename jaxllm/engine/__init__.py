@@ -1,1 +1,1 @@
-"""The host's side: loading, the slot scheduler, and the calls that users make on top of it."""
+"""The host's side: loading, the scheduler and the runner, and the calls that users make on top of them."""

@@ -1,129 +1,104 @@
-"""Beam search, with transformers' scores and its rule for when to stop."""
+"""Beam search, with transformers' scores and its rule for when to stop. Each beam is a fork in the scheduler."""
 
 import math
 from dataclasses import dataclass
-from operator import itemgetter
-
-import jax
-import numpy as np
+from typing import NamedTuple
 
 from jaxllm.decoding.beams import Candidates
-from jaxllm.engine import programs
 from jaxllm.engine.request import NAN_LOGITS, Request
-from jaxllm.engine.room import LOOKAHEAD
 from jaxllm.engine.scheduler import Scheduler
-from jaxllm.engine.slots import MIN_CAPACITY, Slots, bucket
-from jaxllm.sharding import whole_shards
+from jaxllm.engine.sequence import Sequence
 
 
 @dataclass(frozen=True)
 class Beam:
     score: float
-    steps: tuple[tuple[int, float], ...]  # Each new token and its log-probability.
-    parent: int
+    tokens: tuple[int, ...] = ()  # The new ones.
+    logprobs: tuple[float, ...] = ()
+
+
+class Option(NamedTuple):
+    """A beam with one more token."""
+
+    score: float
+    token: int
+    logprob: float
+    parent: Sequence
+
+
+class Forks(NamedTuple):
+    added: list[Sequence]
+    removed: list[Sequence]
 
 
 class Search:
-    """One prompt's beams, in `width` neighbouring slots. Its requests get the best sequences, in order."""
+    """One prompt's beams. The first of its requests stands for it in the engine, and they get the best sequences."""
 
     def __init__(self, requests: list[Request], width: int, length_penalty: float) -> None:
-        self.requests, self.request = requests, requests[0]
+        self.requests, self.leader = requests, requests[0]
         self.width, self.length_penalty = width, length_penalty
-        self.open, self.ended = [Beam(0, (), 0)], []
+        self.candidates = width + len(self.leader.eos_ids)  # So many of each beam leave `width` that do not end.
+        self._open: dict[Sequence, Beam] = {}
+        self._ended: list[Beam] = []
+        self._found: dict[Sequence, Candidates] = {}
+        for request in requests:
+            request.search = self
 
-    def banned(self) -> list[set[int]]:
-        """For each open beam, the ids that may not come next."""
-        bans, prompt = self.request.bans, self.request.prompt
-        if bans is None:
-            return [set() for _ in self.open]
-        return [set(bans.banned(prompt + [token for token, _ in beam.steps], len(prompt))) for beam in self.open]
+    def start(self, prompt: Sequence) -> None:
+        self._open = {prompt: Beam(0)}
 
-    def update(self, candidates: Candidates, banned: list[set[int]]) -> None:
-        fields = candidates.tokens, candidates.scores, candidates.logprobs
-        rows = zip(self.open, *(field.tolist() for field in fields), strict=False)
-        ranked = [
-            (beam.score + score, parent, token, logprob)
-            for parent, (beam, *options) in enumerate(rows)
-            for token, score, logprob in zip(*options, strict=True)
-            if token not in banned[parent]
+    def advance(self, scheduler: Scheduler, sequence: Sequence, candidates: Candidates) -> Forks:
+        """Take one beam's candidates. With the last one's, the best of them all replace the beams."""
+        self._found[sequence] = candidates
+        sequence.paused = True
+        if len(self._found) < len(self._open):
+            return Forks([], [])
+        chosen = self._choose()
+        if not chosen:
+            self._finish()
+            return Forks([], [])
+        parents = list(self._open)
+        self._open = {scheduler.fork(parent, beam.tokens[-1]): beam for parent, beam in chosen}
+        self._found = {}
+        for parent in parents:
+            scheduler.remove(parent, keep_prefix=False)
+        return Forks(list(self._open), parents)
+
+    def _choose(self) -> list[tuple[Sequence, Beam]]:
+        """The beams that go on, each with its parent. Those that end are set aside."""
+        options = [
+            Option(beam.score + score, token, logprob, sequence)
+            for sequence, beam in self._open.items()
+            for token, score, logprob in zip(*(field.tolist() for field in self._found[sequence]), strict=True)
         ]
-        if any(math.isnan(logprob) for *_, logprob in ranked):
+        if any(math.isnan(option.logprob) for option in options):
             raise ValueError(NAN_LOGITS)
-        ranked.sort(key=lambda candidate: -candidate[0])
-        parents, length, self.open = self.open, len(self.open[0].steps) + 1, []
-        for rank, (score, parent, token, logprob) in enumerate(ranked):
-            ends = token in self.request.eos_ids or length == self.request.budget
-            if score == -math.inf or not (rank < self.width if ends else len(self.open) < self.width):
-                continue
-            steps = (*parents[parent].steps, (token, logprob))
-            beam = Beam(score / length**self.length_penalty if ends else score, steps, parent)
-            (self.ended if ends else self.open).append(beam)
-        self.ended = sorted(self.ended, key=lambda beam: -beam.score)[: self.width]
-        full = len(self.ended) == self.width
-        if self.open and full and self.open[0].score / length**self.length_penalty <= self.ended[-1].score:
-            self.open = []
+        options.sort(key=lambda option: -option.score)
+        length = len(self._open[options[0].parent].tokens) + 1
+        penalty = length**self.length_penalty
 
-    def finish(self) -> None:
+        chosen = []
+        for rank, option in enumerate(option for option in options if option.score > -math.inf):
+            parent = self._open[option.parent]
+            steps = (*parent.tokens, option.token), (*parent.logprobs, option.logprob)
+            if option.token in self.leader.eos_ids or length == self.leader.budget:
+                if rank < self.width:
+                    self._ended.append(Beam(option.score / penalty, *steps))
+            elif len(chosen) < self.width:
+                chosen.append((option.parent, Beam(option.score, *steps)))
+
+        self._ended = sorted(self._ended, key=lambda beam: -beam.score)[: self.width]
+        if chosen and len(self._ended) == self.width:
+            _, best = chosen[0]
+            if best.score / penalty <= self._ended[-1].score:
+                return []
+        return chosen
+
+    def _finish(self) -> None:
         for index, request in enumerate(self.requests):
-            for token, logprob in self.ended[index].steps if index < len(self.ended) else ():
+            beam = self._ended[index] if index < len(self._ended) else Beam(0)
+            request.cached_tokens = self.leader.cached_tokens
+            for token, logprob in zip(beam.tokens, beam.logprobs, strict=True):
                 request.accept(token, logprob, [])
             if not request.finished:
                 request.finish("length")
-
-
-def search(scheduler: Scheduler, searches: list[Search]) -> None:
-    """Run as many searches at a time as the scheduler has slots for."""
-    searches = [search for search in searches if not search.request.finished]
-    if rope := scheduler.params.config.rope:
-        for request in (search.request for search in searches):
-            rope.check_unchanged(len(request.prompt), len(request.prompt) + request.budget - 1)
-    at_once = max(scheduler.max_batch // searches[0].width, 1) if searches else 1
-    for first in range(0, len(searches), at_once):
-        with jax.set_mesh(None):
-            _search_together(scheduler, searches[first : first + at_once])
-
-
-def _search_together(scheduler: Scheduler, searches: list[Search]) -> None:
-    width, params = searches[0].width, scheduler.params
-    longest = max(len(search.request.prompt) for search in searches)
-    budget = max(search.request.budget for search in searches)
-
-    def capacity(steps: int) -> int:
-        return min(bucket(longest + steps, MIN_CAPACITY), scheduler.max_context)
-
-    slot_count = whole_shards(bucket(len(searches)) * width, params.backend.mesh)
-    slots = Slots(params, slot_count, capacity(min(budget, LOOKAHEAD)))
-    by_leader = dict(zip(range(0, slot_count, width), searches, strict=False))  # A leader holds the prompt.
-    for leader, search in by_leader.items():
-        slots.assign(leader, search.request, 0)
-        slots.requests |= dict.fromkeys(range(leader, leader + width), search.request)
-    while unfed := [leader for leader in by_leader if slots.unfed(leader)]:
-        slots.feed(unfed)
-
-    cache = slots.cache.replace(lengths=slots.lengths()).reorder(np.arange(slot_count))
-    state, needed = slots.state, width + max(len(search.request.eos_ids) for search in searches)
-    for step in range(budget):
-        if not any(search.open for search in searches):
-            break
-        cache, rows = cache.grow(capacity(step), donate=True), _rows(by_leader, slot_count, step)
-        banned = {leader: search.banned() for leader, search in by_leader.items()}
-        most_banned = max(len(ids) for beams in banned.values() for ids in beams)
-        spare = bucket(most_banned, 16, factor=8) if most_banned else 0  # Banned candidates are dropped on the host.
-        count = min(needed + spare, params.config.vocab)
-        cache, state, found = programs.advance_beams(slots.flat, cache, state, slots.sampling(), rows, count=count)
-        found = jax.device_get(found)
-        for leader, search in by_leader.items():
-            if search.open:
-                search.update(jax.tree.map(itemgetter(slice(leader, leader + width)), found), banned[leader])
-    for search in searches:
-        search.finish()
-
-
-def _rows(by_leader: dict[int, Search], slot_count: int, step: int) -> np.ndarray:
-    """For each slot: its parent, its last token, whether that was drawn, and whether it is live."""
-    rows = np.zeros((slot_count, 4), np.int32)
-    rows[:, 0] = range(slot_count)
-    for leader, search in by_leader.items():
-        for slot, beam in enumerate(search.open, leader):
-            rows[slot] = leader + beam.parent, beam.steps[-1][0] if step else search.request.prompt[-1], step, True
-    return rows.T

@@ -1,7 +1,6 @@
 """How fast a model runs through `generate`, and how much memory traffic and arithmetic that stands for."""
 
 import dataclasses
-import math
 import statistics
 import time
 from dataclasses import dataclass
@@ -12,7 +11,8 @@ import numpy as np
 
 from jaxllm.engine.calls import generate
 from jaxllm.engine.model import Model
-from jaxllm.model.params import Params, specs
+from jaxllm.model.costs import layer_products
+from jaxllm.model.params import Params
 from jaxllm.weights.quantized import Quantized
 
 
@@ -54,7 +54,7 @@ def product_type(params: Params) -> str:
 
 def _seconds(model: Model, batch: int, prompt_tokens: int, new_tokens: int, rounds: int) -> float:
     """The median of `rounds` calls, after one that compiles."""
-    model = dataclasses.replace(model, max_batch=batch, defaults={})  # Slots of its own, and greedy.
+    model = dataclasses.replace(model, max_batch=batch, defaults={})  # A cache of its own, and greedy.
     random, seconds = np.random.default_rng(0), []
     for _ in range(1 + rounds):
         # The scheduler would skip a prompt that it has seen.
@@ -67,12 +67,8 @@ def _seconds(model: Model, batch: int, prompt_tokens: int, new_tokens: int, roun
 
 def _operations(model: Model, tokens: int, logits: int) -> float:
     """A multiplication and an addition for each weight that a token meets. Only `logits` tokens meet the head."""
-    experts, total = model.config.experts, 0.0
-    for name, spec in specs(model.config).items():
-        if len(spec.shape) > 1 and name not in ("embedding", "positions"):
-            copies = experts.per_token if experts and len(spec.shape) == 3 else 1
-            total += 2 * copies * math.prod(spec.shape[-2:]) * (logits if name == "head" else tokens)
-    return total
+    config = model.config
+    return 2 * (tokens * layer_products(config) + logits * config.vocab * config.width)
 
 
 def _nbytes(tree: Any) -> int:

@@ -8,7 +8,6 @@ from typing import Any
 
 from tqdm import tqdm
 
-from jaxllm.engine.beams import search
 from jaxllm.engine.model import Model, checked_model
 from jaxllm.engine.prompts import fitted, scored_ids, split_prompts
 from jaxllm.engine.request import Request
@@ -20,18 +19,15 @@ from jaxllm.sampling import Sampling
 def generate(model: Model, prompt: Any, **settings: Any) -> Any:
     """Continue text, messages or token ids. Gives a `Generation`, or a flat list of them for several."""
     job = prepare(model, prompt, **settings)
-    if job.searches:
-        search(model.scheduler, job.searches)
-    else:
-        _complete(model, job.requests)
+    _complete(model, job.requests)
     results = [request.generation for request in job.requests]
     return results[0] if job.single else results
 
 
 def stream(model: Model, prompt: Any, **settings: Any) -> Generator[Piece, None, None]:
-    """`generate`, a `Piece` at a time. Closing the stream frees its slot."""
+    """`generate`, a `Piece` at a time. Closing the stream frees its pages."""
     job = prepare(model, prompt, **settings)
-    if job.searches:
+    if any(request.search for request in job.requests):
         cause = "beams cannot be streamed, since the best one is known only at the end"
         raise ValueError(f"{cause}; use generate, or set num_beams to 1")
     return _pieces(model, job.requests)
@@ -52,19 +48,25 @@ def score(model: Model, text_or_ids: Any, context: Any = None) -> Any:
     joined = [scored_ids(model, context, text) for context, text in zip(contexts, texts, strict=True)]
     requests = [Request(fitted(model, tokens), greedy, 0, scored_from=max(first, 1)) for tokens, first in joined]
     _complete(model, requests)
-    results = [
-        Score(request.prompt[request.scored_from :], [s[0] for s in request.scores], [s[1] for s in request.scores])
-        for request in requests
-    ]
+    results = [_score_of(request) for request in requests]
     return results[0] if single and single_context else results
+
+
+def _score_of(request: Request) -> Score:
+    scores = request.scores or []
+    return Score(
+        tokens=request.prompt[request.scored_from :],
+        logprobs=[score.logprob for score in scores],
+        is_greedy=[score.is_greedy for score in scores],
+    )
 
 
 def _complete(model: Model, requests: list[Request]) -> None:
     watched = len(requests) > 1 and ("ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty()))
     try:
-        model.scheduler.submit(requests)
+        model.engine.submit(requests)
         for request in tqdm(requests, delay=2, leave=False, unit="prompt") if watched else requests:
-            model.scheduler.run_until(lambda: request.finished)  # noqa: B023
+            model.engine.run_until(lambda: request.finished)  # noqa: B023
             if request.error:
                 raise request.error
     finally:
@@ -78,9 +80,9 @@ def _pieces(model: Model, requests: list[Request]) -> Generator[Piece, None, Non
     try:
         for request in requests:
             request.streamed, request.on_progress = True, partial(moved.append, request)
-        model.scheduler.submit(requests)
+        model.engine.submit(requests)
         while given:
-            model.scheduler.run_until(lambda: bool(moved))
+            model.engine.run_until(lambda: bool(moved))
             if (request := moved.popleft()).error:
                 raise request.error
             for piece in request.pieces[given[request] :] if request in given else ():

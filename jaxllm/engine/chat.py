@@ -1,4 +1,4 @@
-"""A conversation. Its history is usually still in a slot, so only the new turn is prefilled."""
+"""A conversation. Its history is usually still in the cache, so only the new turn is prefilled."""
 
 import contextlib
 from collections.abc import Generator
@@ -15,7 +15,6 @@ class Chat:
 
     def __init__(self, model: Model, system: str | None = None) -> None:
         self.model = checked_model(model)
-        model.scheduler.room.chats.add(self)
         self.messages: list[dict[str, Any]] = [] if system is None else [{"role": "system", "content": system}]
 
     def send(self, text: str, **settings: Any) -> Generation:

@@ -1,9 +1,11 @@
 """Guesses at the next tokens, for speculative decoding. A wrong guess costs time and never changes a token."""
 
-from jaxllm.engine.prefixes import shared_length
-from jaxllm.engine.programs import MAX_BURST
+import itertools
+
+from jaxllm.engine.engine import Engine
 from jaxllm.engine.request import Request
-from jaxllm.engine.scheduler import Scheduler
+from jaxllm.engine.sequence import shared_length
+from jaxllm.engine.step import MAX_DRAWS
 
 NGRAM = 3
 
@@ -19,7 +21,7 @@ class Drafts:
         start, draft = self._last
         if draft:
             accepted = shared_length(draft, request.tokens[start:])
-            longer, shorter = min(2 * self._length, MAX_BURST - 1), (self._length + accepted + 1) // 2
+            longer, shorter = min(2 * self._length, MAX_DRAWS - 1), (self._length + accepted + 1) // 2
             self._length = longer if accepted == len(draft) else shorter
         length = min(self._length, room)
         self._last = len(request.tokens), self._guess(request, length) if length > 0 else []
@@ -44,8 +46,8 @@ class NgramDrafts(Drafts):
         self._indexed = max(len(tokens), NGRAM)
 
         def match(end: int) -> int:
-            reach = min(end, MAX_BURST)
-            return next((back for back in range(reach) if tokens[end - 1 - back] != tokens[-1 - back]), reach)
+            most = min(end, MAX_DRAWS)
+            return next((back for back in range(most) if tokens[end - 1 - back] != tokens[-1 - back]), most)
 
         latest = self._ends.get(tuple(tokens[-NGRAM:]), [])[-8:]
         matched, end = max(((match(end), end) for end in latest), default=(0, 0))
@@ -56,16 +58,17 @@ class NgramDrafts(Drafts):
 class ModelDrafts(Drafts):
     """A smaller model's continuation. It draws with the same noise, so it agrees as often as it can."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, engine: Engine, vocab: int) -> None:
+        """`vocab` is the larger model's. Either may have more spare rows than the other."""
         super().__init__()
-        self._scheduler = scheduler
+        self._engine, self._vocab = engine, vocab
 
     def _guess(self, request: Request, length: int) -> list[int]:
         known = len(request.tokens)
-        if known + length > self._scheduler.max_context:
+        if known + length > self._engine.max_computed or max(request.tokens) >= self._engine.params.config.vocab:
             return []
         drawn = known - len(request.prompt)
         draft = Request(request.prompt, request.sampling, drawn + length, tokens=list(request.tokens))
-        self._scheduler.submit([draft])
-        self._scheduler.run_until(lambda: draft.finished)
-        return draft.generation.tokens[drawn:]
+        self._engine.submit([draft])
+        self._engine.run_until(lambda: draft.finished)
+        return list(itertools.takewhile(lambda token: token < self._vocab, draft.generation.tokens[drawn:]))

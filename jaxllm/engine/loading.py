@@ -12,16 +12,21 @@ from jax.sharding import Mesh
 
 from jaxllm.cache.store import STORED
 from jaxllm.config import Config, FloatType
+from jaxllm.engine.engine import CacheOptions
+from jaxllm.engine.memory.budget import total_memory
 from jaxllm.engine.model import Model
 from jaxllm.engine.placing import place
-from jaxllm.engine.room import memory
+from jaxllm.engine.worker import check_not_forked
 from jaxllm.formats import Checkpoint, open_checkpoint, write_checkpoint
 from jaxllm.formats.generation_config import override_defaults
+from jaxllm.formats.open import local_path
 from jaxllm.formats.tokenizer_files import override_template
 from jaxllm.model.packing import unpack
 from jaxllm.model.params import named, specs
 from jaxllm.ops.choice import choose_backend
+from jaxllm.ops.tuning import tuning
 from jaxllm.sampling.limits import Limits
+from jaxllm.sharding import data_shards
 from jaxllm.weights.quantize import Mode
 from jaxllm.weights.quantized import Quantized
 
@@ -40,6 +45,9 @@ def load(
     max_batch: int | None = None,
     max_context: int | None = None,
     chat_template: str | os.PathLike[str] | None = None,
+    max_cache_bytes: int | None = None,
+    prompt_cache: str | os.PathLike[str] | None = None,
+    max_prompt_cache_bytes: int | None = None,
     generation_config: dict[str, Any] | None = None,
     **unknown: Any,
 ) -> Model:
@@ -51,6 +59,8 @@ def load(
     mode = _one_of("quantize", quantize, get_args(Mode))
     max_batch = None if max_batch is None else CAP.check("max_batch", max_batch)
     max_context = None if max_context is None else CAP.check("max_context", max_context)
+    cache_options = _cache_options(max_cache_bytes, prompt_cache, max_prompt_cache_bytes)
+    check_not_forked()
     devices = _checked_mesh(mesh)
     checkpoint = source if isinstance(source, Checkpoint) else open_checkpoint(source, revision, max_context)
     config = dataclasses.replace(checkpoint.config, dtype=dtype or _default_dtype(checkpoint.config.dtype, mode))
@@ -61,11 +71,12 @@ def load(
     return Model(
         packed=place(config, chosen, checkpoint.read, mode),
         tokenizer=tokenizer,
-        max_batch=max_batch or (16 if jax.default_backend() == "cpu" else 64),
+        max_batch=max_batch or tuning(chosen).max_batch,
         max_context=min(max_context or config.context, config.context),
         name=config.family if isinstance(source, Checkpoint) else os.fspath(source),
         defaults=defaults,
         hf_config=checkpoint.hf_config,
+        cache_options=cache_options,
     )
 
 
@@ -80,12 +91,29 @@ def _default_dtype(stored: FloatType, mode: str | None) -> FloatType:
     return "bfloat16" if mode and stored == "float32" else stored
 
 
+def _cache_options(max_bytes: Any, folder: Any, max_folder_bytes: Any) -> CacheOptions:
+    def size(name: str, value: Any) -> int | None:
+        is_whole_float = isinstance(value, float) and value.is_integer()  # As in 4e9.
+        return None if value is None else CAP.check(name, int(value) if is_whole_float else value)
+
+    if not isinstance(folder, str | os.PathLike | None) or folder == "":
+        raise ValueError(f"prompt_cache is {folder!r}, but must be the path of a folder")
+    if folder is None and max_folder_bytes is not None:
+        raise ValueError("max_prompt_cache_bytes caps the folder that prompt_cache names; give that too")
+    return CacheOptions(
+        max_cache_bytes=size("max_cache_bytes", max_bytes),
+        prompt_cache=None if folder is None else local_path(folder),
+        max_prompt_cache_bytes=size("max_prompt_cache_bytes", max_folder_bytes),
+    )
+
+
 def _check_memory(checkpoint: Checkpoint, config: Config, mode: str | None, mesh: Mesh | None) -> None:
     """Refuse at once what the system would otherwise kill halfway. One matrix stands for the rest."""
     sample = checkpoint.read("layers.0.q")
     bits = sample.bits if isinstance(sample, Quantized) else int(mode[3:]) if mode else jnp.finfo(config.dtype).bits
     needed = sum(math.prod(spec.shape) for spec in specs(config).values()) * bits / 8
-    if needed > (available := memory(mesh)):
+    needed *= data_shards(mesh)  # Each has a copy.
+    if needed > (available := total_memory(mesh)):
         sizes = f"at least {needed / 1e9:,.1f} GB, and there are {available / 1e9:,.1f} GB of memory"
         raise ValueError(f"the weights take {sizes}; quantize them, use a larger mesh, or pick a smaller model")
 

@@ -1,4 +1,4 @@
-"""A loaded model: its weights in the back end's form, its tokenizer and its scheduler."""
+"""A loaded model: its weights in the back end's form, its tokenizer and its engine."""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -11,11 +11,11 @@ from jax.core import eval_context
 from jaxllm.backend import Backend
 from jaxllm.config import Config
 from jaxllm.decoding.steps import checked
+from jaxllm.engine.engine import CacheOptions, Engine
 from jaxllm.engine.placing import place
-from jaxllm.engine.scheduler import Scheduler
 from jaxllm.model.explicit import with_automatic_axes
 from jaxllm.model.packing import unpack
-from jaxllm.model.params import Params, named
+from jaxllm.model.params import Params, as_configured, named
 from jaxllm.text.tokenizer import Tokenizer
 
 
@@ -28,12 +28,15 @@ class Model:
     name: str = "model"
     defaults: dict[str, Any] = field(default_factory=dict)  # Settings, from generation_config.json.
     hf_config: dict[str, Any] | None = None
+    cache_options: CacheOptions = field(default_factory=CacheOptions)
 
     def __post_init__(self) -> None:
-        params = with_automatic_axes(self.packed)
-        self.scheduler = Scheduler(params, self.max_batch, self.max_context)
-        # Drafts are made in the middle of another scheduler's step, which may be this model's own.
-        self.draft_scheduler = Scheduler(params, self.max_batch, self.max_context)
+        self.engine = Engine(with_automatic_axes(self.packed), self.max_batch, self.max_context, self.cache_options)
+
+    @cached_property
+    def draft_engine(self) -> Engine:
+        """Drafts are made in the middle of another engine's step, which may be this model's own."""
+        return Engine(self.engine.params, self.max_batch, self.max_context, self.cache_options)
 
     @property
     def config(self) -> Config:
@@ -51,9 +54,14 @@ class Model:
             return unpack(self.packed)
 
     def replace(self, *, params: Params) -> "Model":
-        """A model with other weights of the same shapes. It compiles nothing new and has no cached prefixes."""
-        tensors = named(unpack(checked(params)))
-        return dataclasses.replace(self, packed=place(self.config, self.backend, tensors.__getitem__))
+        """A model with these weights and their config, in this one's float type. It has no cached prefixes.
+
+        With the same config, it compiles nothing new.
+        """
+        is_dtype_edited = checked(params).config.dtype != params.head.dtype
+        config = params.config if is_dtype_edited else dataclasses.replace(params.config, dtype=self.config.dtype)
+        packed = place(config, self.backend, named(unpack(as_configured(params))).__getitem__)
+        return dataclasses.replace(self, packed=packed, max_context=min(self.max_context, config.context))
 
     def __repr__(self) -> str:
         config, mesh = self.config, self.backend.mesh

@@ -11,7 +11,8 @@ from jax.sharding import Mesh, NamedSharding
 from jaxllm.backend import Backend
 from jaxllm.config import Config
 from jaxllm.model.packing import is_linear, pack_linear
-from jaxllm.model.params import Params, Spec, layout
+from jaxllm.model.params import Params, layout
+from jaxllm.model.weights import Spec
 from jaxllm.ops.cpu.pages import HugePages
 from jaxllm.sharding import tensor_sharding
 from jaxllm.weights.quantize import Mode, bits_for, quantize

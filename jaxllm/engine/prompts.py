@@ -89,6 +89,11 @@ def fitted(model: Model, tokens: list[int]) -> list[int]:
         raise ValueError("the prompt is empty once tokenized; give some text")
     if len(tokens) > model.max_context:
         raise ValueError(f"the prompt has {len(tokens)} tokens, but the context holds {model.max_context}; shorten it")
+    if len(tokens) > model.engine.max_computed:
+        raise ValueError(
+            f"the prompt has {len(tokens):,} tokens, but the cache's {model.engine.memory.budget:,} bytes hold "
+            f'{model.engine.max_computed:,}; shorten it, or load the model with more max_cache_bytes or kv_cache="int8"'
+        )
     check_ids(tokens, model.config.vocab)
     return tokens
 

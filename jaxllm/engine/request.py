@@ -1,17 +1,28 @@
-"""One sequence's way through the scheduler."""
+"""One result in the making: its settings, and the text that its tokens become."""
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
+
+import numpy as np
+from jaxtyping import UInt32
 
 from jaxllm.engine.results import Best, FinishReason, Generation, Piece
+from jaxllm.engine.sequence import TokenScore
 from jaxllm.sampling import Sampling
 from jaxllm.sampling.bans import Bans
 from jaxllm.text.grammar import Grammar
 from jaxllm.text.stream import TextStream
 from jaxllm.text.tools import ToolCallStream
+from kernels_pallas.scores import has_penalty
 
+if TYPE_CHECKING:
+    from jaxllm.engine.beams import Search
+
+MAX_TOP_LOGPROBS = 20
+ALL_ALLOWED = 2**32 - 1  # A word of the sampler's mask.
 NAN_LOGITS = "the model gave NaN logits; its weights are probably damaged, so fetch or save them again"
 
 
@@ -32,21 +43,38 @@ class Request:
     grammar: Grammar | None = None
     bans: Bans | None = None
     drafter: Drafter | None = None
+    search: "Search | None" = None
     scored_from: int | None = None  # The first token of the prompt that is to be scored, if any. Never 0.
     streamed: bool = False  # Someone is waiting for the first piece.
-    on_progress: Callable[[], None] | None = None  # Called by the thread that drives the scheduler.
+    on_progress: Callable[[], None] | None = None  # Called on the engine's thread.
 
     tokens: list[int] = field(default_factory=list)  # The prompt, then what has been generated.
     pieces: list[Piece] = field(default_factory=list)
-    scores: list[tuple[float, bool, int, float]] = field(default_factory=list)  # As `score_targets` gives them.
+    scores: list[TokenScore] | None = None  # Once the whole prompt is scored.
     cached_tokens: int = 0
     finished: bool = False
-    error: Exception | None = None
+    error: BaseException | None = None
 
     def __post_init__(self) -> None:
         assert self.sampling.eos_ids is not None
         self.tokens = self.tokens or list(self.prompt)
         self.eos_ids = frozenset(self.sampling.eos_ids[0].tolist()) - {-1}
+        penalties = self.sampling.repetition_penalty, self.sampling.presence_penalty, self.sampling.frequency_penalty
+        self.is_penalized = bool(has_penalty(*penalties).any())
+        self.is_biased = bool(self.sampling.bias_ids[0, 0] >= 0)
+
+    @property
+    def is_constrained(self) -> bool:
+        """Whether the host says before each token which ids may come next."""
+        return bool(self.grammar or self.bans)
+
+    def allowed_after(self, tokens: list[int], vocab: int) -> UInt32[np.ndarray, " words"]:
+        allowed = np.full(-(-vocab // 32), ALL_ALLOWED, np.uint32)
+        if self.grammar:
+            self.grammar.fill(allowed)
+        if self.bans:
+            self.bans.mask(allowed, tokens, len(self.prompt))
+        return allowed
 
     @property
     def remaining(self) -> int:
@@ -101,22 +129,38 @@ class Request:
             tool_calls=calls,
         )
         self.pieces.append(last)
+        self.grammar = None  # It can be large, and the result may be kept for long.
         self.finished = True
 
-    def finish_scoring(self) -> None:
-        """Called once the whole prompt is scored. A request with a budget goes on."""
-        if any(math.isnan(score[0]) for score in self.scores):
-            self.fail(ValueError(NAN_LOGITS))
-        elif not self.budget and not self.finished:
+    def accept_scores(self, scores: list[TokenScore]) -> None:
+        """A request with a budget then goes on."""
+        if any(math.isnan(score.logprob) for score in scores):
+            raise ValueError(NAN_LOGITS)
+        self.scores = scores
+        if not self.budget:
             self.finish("length")
 
-    def fail(self, error: Exception) -> None:
-        if not self.finished:
-            self.error, self.finished = error, True
+    def fail(self, error: BaseException) -> None:
+        for request in self.search.requests if self.search and not self.finished else [self]:
+            if not request.finished:
+                request.error = error
+                request.finished = True
 
     def cancel(self) -> None:
-        """Safe from any thread. The slot is free for the next step."""
+        """Safe from any thread. Its pages are free for the next step."""
         self.fail(RuntimeError("the request was cancelled"))
+
+    @contextlib.contextmanager
+    def owning_faults(self) -> Generator[None, None, None]:
+        """For work that is this request's alone, so that a fault in it fails no other."""
+        try:
+            yield
+        except BaseException as error:  # A panic in a library is no Exception.
+            self.fail(error)
+
+    def report_progress(self) -> None:
+        if self.on_progress:
+            self.on_progress()
 
     def _piece(self, text: str | None, tokens: list[int], logprobs: list[float], best: list[Best]) -> Piece:
         text, calls = self.calls.push(text) if self.calls and text else (text, [])

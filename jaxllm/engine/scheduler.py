@@ -1,167 +1,246 @@
-"""The slot scheduler. It has no thread of its own: whoever waits for a result takes the next step, for everyone."""
+"""The scheduler: `schedule` plans a step, the runner executes it, and `update` takes the results. It needs no JAX."""
 
-import threading
+import math
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Mapping
+from dataclasses import dataclass
 
-import jax
+from jaxllm.config import PAGE
+from jaxllm.engine.memory.manager import MemoryConfig, PageManager, reusable_length
+from jaxllm.engine.sequence import Plan, Sequence, Work, shared_length
 
-from jaxllm.engine.prefixes import best_slot
-from jaxllm.engine.programs import MAX_BURST
-from jaxllm.engine.request import Request
-from jaxllm.engine.room import Room
-from jaxllm.engine.slots import Slots
-from jaxllm.model.params import Params
+WORTH_WAITING = 16  # A prompt waits while another computes so many of its tokens, or more.
 
-CURE = 'shorten the prompt, or load the model with kv_cache="int8"'
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    max_batch: int  # Sequences in a step.
+    token_budget: int  # Tokens in a step.
+    # While others decode, prompts get only so much work in a step. A token at position p counts as
+    # `1 + p * attention_cost`, so their wait stays the same however long the prompt is.
+    prefill_budget: int
+    attention_cost: float
+    burst: int  # Steps without a prompt or a draft are taken so many at a time, on the device.
+    prefix_lm: bool = False  # The tokens of a prompt all see each other, so it cannot be cut into chunks.
+    long_rope_after: int | None = None
 
 
 class Scheduler:
-    def __init__(self, params: Params, max_batch: int, max_context: int) -> None:
-        self.params, self.max_batch, self.max_context = params, max_batch, max_context
-        self.room = Room(params, max_batch, max_context)
-        self.waiting: deque[Request] = deque()
-        self.slots: Slots | None = None
-        # A burst reads a fixed amount of weights. That keeps it to some tens of milliseconds, alike on every host.
-        burst_bytes = 3 << 30 if jax.default_backend() == "cpu" else 96 << 30
-        self._burst = min(max(burst_bytes // params.nbytes, 1), MAX_BURST)
-        # An accelerator would idle while the host reads a burst. A CPU has no core to spare for that.
-        self._runs_ahead = jax.default_backend() != "cpu" and not params.backend.mesh
-        self._turn = threading.Condition()
-        self._driver: object = None
+    def __init__(self, config: SchedulerConfig, memory: MemoryConfig) -> None:
+        self.config = config
+        self.pages = PageManager(memory)
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []  # Oldest first. One that was preempted stays here, without pages.
+
+    def __len__(self) -> int:
+        return len(self.waiting) + len(self.running)
+
+    def add(self, sequence: Sequence) -> None:
+        sequence.long_rope = self._needs_long_rope(sequence)
+        self.waiting.append(sequence)
+
+    def admit(self) -> list[Sequence]:
+        """Move waiting sequences to the running ones while the batch has room, and give them."""
+        room = self.config.max_batch - sum(not sequence.paused for sequence in self.running)
+        admitted = [self.waiting.popleft() for _ in range(min(room, len(self.waiting)))]
+        self.running += admitted
+        return admitted
+
+    def fork(self, parent: Sequence, token: int) -> Sequence:
+        """A sequence that shares the parent's pages and its place in the order, and goes on with `token`."""
+        child = Sequence([*parent.tokens, token], parent.prompt_length, parent.max_length)
+        child.single_steps = parent.single_steps
+        child.cached_tokens = parent.cached_tokens
+        child.runs_alone = parent.runs_alone
+        child.long_rope = self._needs_long_rope(child)
+        if child.long_rope == parent.long_rope:
+            self.pages.fork(parent, child)
+        self.running.insert(self.running.index(parent), child)
+        return child
+
+    def remove(self, sequence: Sequence, keep_prefix: bool = True) -> None:
+        self.running.remove(sequence)
+        if keep_prefix:
+            self._preempt(sequence)
+        else:
+            self.pages.release(sequence)
+
+    def drop_cache(self) -> None:
+        """Forget every page. Running sequences are computed again from their tokens."""
+        self.pages = PageManager(self.pages.config)
+        for sequence in self.running:
+            sequence.page_tables = None
+            sequence.computed = 0
 
     @property
-    def running(self) -> dict[int, Request]:
-        return self.slots.requests if self.slots else {}
+    def batch(self) -> list[Sequence]:
+        """The sequences that the next step is for."""
+        ready = [sequence for sequence in self.running if not sequence.paused]
+        alone = [sequence for sequence in ready if sequence.runs_alone]
+        return alone[:1] or ready[: self.config.max_batch]
 
-    @property
-    def idle(self) -> bool:
-        return not self.waiting and not self.running
+    def schedule(self) -> Plan:
+        batch = self.batch
+        plan = Plan(sequences=len(batch))
+        self._start(batch, plan)
+        started = [sequence for sequence in batch if sequence.page_tables is not None]
+        for work in self._wanted_work(started):
+            if work.sequence.page_tables is not None:  # An older one may just have taken its pages.
+                self._add_work(work, plan)
+        return plan
 
-    def submit(self, requests: Iterable[Request]) -> None:
-        self.waiting.extend(list(requests))
+    def follow(self, plan: Plan) -> Plan | None:
+        """The burst after `plan`, if it can be planned before `plan` has run. Its first tokens are not known yet."""
+        burst, sequences = self.config.burst, [work.sequence for work in plan.work]
+        if not sequences or sequences != self.batch or (self.waiting and len(sequences) < self.config.max_batch):
+            return None
+        following = Plan(sequences=plan.sequences)
+        for sequence, start, tokens, draws in plan.work:
+            is_full_burst = len(tokens) == 1 and draws == burst and not sequence.single_steps
+            if not is_full_burst or self.room(sequence) < 2 * burst:
+                return None
+            if not self.pages.reserve(sequence, start + 2 * burst, following.copies):
+                return None
+            following.work.append(Work(sequence, start + burst, tokens, burst))
+        return following
 
-    def run_until(self, ready: Callable[[], bool]) -> None:
-        """Take steps, or let another thread take them, until `ready()`."""
-        me = object()
-        while True:
-            try:
-                with self._turn:
-                    self._turn.wait_for(lambda: self._driver is None or ready())
-                    if ready():
-                        return
-                    self._driver = me
-                with jax.set_mesh(None):  # The caller's mesh need not be the model's.
-                    self._step()
-            finally:
-                with self._turn:
-                    if self._driver is me:
-                        self._driver = None
-                        self._turn.notify_all()
+    def update(self, plan: Plan, sampled: Mapping[Sequence, list[int]]) -> None:
+        """Take the tokens that a step sampled. Sequences that were removed meanwhile are not among them."""
+        for sequence, start, tokens, _ in plan.work:
+            if sequence not in sampled:
+                continue
+            was_prefill = start < sequence.prompt_length or sequence.uncomputed > 1
+            # The last token that was sampled is the next step's input, so it has no keys yet.
+            sequence.computed = min(start + len(tokens), len(sequence.tokens)) + max(len(sampled[sequence]) - 1, 0)
+            sequence.tokens += sampled[sequence]
+            sequence.draft = []
+            if was_prefill:
+                self.pages.publish(sequence, sequence.computed)
+            elif start // PAGE < sequence.computed // PAGE:
+                self.pages.publish(sequence, sequence.computed // PAGE * PAGE)
+            self.pages.slide_windows(sequence)
+            if sequence.long_rope != self._needs_long_rope(sequence):
+                self._preempt(sequence)
+                sequence.long_rope = True
 
-    def _step(self) -> None:
-        involved = list(self.running.values())
-        try:
-            is_ahead = self.slots and self.slots.ahead  # Nobody is admitted until that burst has been read.
-            if slots := self.slots if is_ahead else self._admit(involved):
-                if unfed := [slot for slot in slots.requests if slots.unfed(slot)]:
-                    slots.feed(unfed)
-                self._decode(slots)
-                self._release(slots)
-                if slots.damaged:
-                    self._start_over(involved)
-        except BaseException as error:
-            self._start_over(involved)  # The donated cache may be gone.
-            unfinished = [request for request in involved if not request.finished]
-            if not isinstance(error, Exception) or not unfinished:
-                raise
-            # The likely cause is want of memory. Should it be another, the others fail in their turn.
-            max(unfinished, key=lambda request: len(request.tokens)).fail(error)
-        finally:
-            for request in involved:
-                if request.on_progress:
-                    request.on_progress()
+    def room(self, sequence: Sequence) -> int:
+        """How many tokens it may sample at a stretch."""
+        end, after = sequence.max_length, self.config.long_rope_after
+        if after is not None and not sequence.long_rope:
+            end = min(end, after + 1)
+        return end - len(sequence.tokens)
 
-    def _start_over(self, requests: list[Request]) -> None:
-        """Drop the slots. The requests queue again, and carry on from the tokens that they have."""
-        self.slots = None
-        self.waiting.extendleft([r for r in reversed(requests) if not r.finished and r not in self.waiting])
+    def _start(self, batch: list[Sequence], plan: Plan) -> None:
+        """Give pages to sequences that have none, oldest first, until one does not fit."""
+        for sequence in batch:
+            if sequence.page_tables is not None or self._waits_for_prefix(sequence, batch):
+                continue
+            while not self.pages.start(sequence, plan.copies):
+                if sequence is not batch[0] or not self._make_room(sequence):
+                    return
+            if sequence.cached_tokens is None:
+                sequence.cached_tokens = sequence.computed
 
-    def _admit(self, involved: list[Request]) -> Slots | None:
-        room, arrivals = self.room, []
-        if self.slots:
-            self._release(self.slots)
-        if self.running and not room.fits(room.needed(self.slots, [])):
-            self._start_over(involved)
-        while self.waiting and len(self.running) + len(arrivals) < self.max_batch:
-            request = self.waiting[0]
-            fits = request.finished or room.fits(room.needed(self.slots, [*arrivals, request]))
-            if not fits and (self.running or arrivals):
-                break
-            involved += [] if request in involved else [request]
-            self.waiting.popleft()
-            if not fits:
-                request.fail(ValueError(f"{len(request.tokens):,} tokens need more cache than fits in memory; {CURE}"))
-            if not request.finished:
-                arrivals.append(request)
-        return self._seat(arrivals) if self.running or arrivals else None
+    def _waits_for_prefix(self, sequence: Sequence, batch: list[Sequence]) -> bool:
+        """Whether another sequence is about to compute what this one starts with."""
+        if not self.pages.config.reuses_prefixes:
+            return False
+        cached = None
+        for other in batch:
+            if other.page_tables is None or other.uncomputed <= 1 or other.long_rope != sequence.long_rope:
+                continue
+            shared = shared_length(other.tokens, sequence.tokens)
+            if other.scored_from is None:  # It will leave no scores.
+                shared = min(shared, reusable_length(sequence))
+            if shared > other.computed and shared >= WORTH_WAITING:
+                if cached is None:
+                    _, cached = self.pages.cached_prefix(sequence)
+                if shared - cached >= WORTH_WAITING:
+                    other.reuse_points.add(shared)
+                    return True
+        return False
 
-    def _seat(self, arrivals: list[Request]) -> Slots:
-        shape = self.room.needed(self.slots, arrivals)
-        if self.slots and not self.running and not self.room.is_worth_keeping(self.slots, shape, arrivals):
-            self.slots = None
-        slots = self.slots = self.slots or Slots(self.params, *shape)
-        slots.grow(*shape)
-        for request in arrivals:
-            slot, source, kept = best_slot(slots, request)
-            if source != slot:
-                slots.copy(source, slot)
-            slots.assign(slot, request, kept)
-            if request.remaining == request.budget:
-                request.cached_tokens = kept
-        return slots
+    def _wanted_work(self, sequences: list[Sequence]) -> list[Work]:
+        """What each sequence would do if pages were no object. Decoding comes first, and prompts share the rest."""
+        decoding = [sequence for sequence in sequences if sequence.uncomputed == 1]
+        prompts = [sequence for sequence in sequences if sequence.uncomputed > 1]
+        is_burst = not prompts and not any(sequence.draft or sequence.single_steps for sequence in decoding)
+        steps = self.config.burst if is_burst else 1
+        if is_burst and self.waiting:  # A waiting sequence takes the first place that comes free.
+            steps = max(min([steps, *map(self.room, decoding)]), 1)
 
-    def _decode(self, slots: Slots) -> None:
-        ready = {slot: r for slot, r in slots.requests.items() if not slots.unfed(slot) and self._reach(r) > 0}
-        if not ready and not slots.ahead:
+        work, left = {}, self.config.token_budget - len(decoding)
+        for sequence in decoding:
+            draft = sequence.draft[: max(min(left, self.room(sequence) - 1), 0)]
+            left -= len(draft)
+            draws = min(len(draft) + steps, self.room(sequence))
+            work[sequence] = Work(sequence, sequence.computed, sequence.tokens[-1:] + draft, draws)
+        budget = self.config.prefill_budget if decoding else math.inf
+        for sequence, count in self._chunks(prompts, left, budget).items():
+            work[sequence] = self._prefill(sequence, count)
+        return [work[sequence] for sequence in sequences if sequence in work]
+
+    def _chunks(self, prompts: list[Sequence], tokens: int, budget: float) -> dict[Sequence, int]:
+        """The oldest prompt is sure of half the step. Then the shortest go first, so that none waits for a long one."""
+        if not prompts:
+            return {}
+        if self.config.prefix_lm:
+            chunks = {}
+            for sequence in prompts:
+                if not chunks or sum(chunks.values()) + sequence.uncomputed <= tokens:
+                    chunks[sequence] = sequence.uncomputed
+            return chunks
+
+        chunks = dict.fromkeys(prompts, 0)
+        shortest_first = sorted(prompts, key=lambda sequence: sequence.uncomputed)
+        for sequence, part in [(prompts[0], 0.5), *((sequence, 1.0) for sequence in shortest_first)]:
+            cost = 1 + (sequence.computed + chunks[sequence]) * self.config.attention_cost
+            count = min(sequence.uncomputed - chunks[sequence], int(part * min(tokens, budget / cost)))
+            chunks[sequence] += count
+            tokens -= count
+            budget -= count * cost
+        chunks[prompts[0]] = max(chunks[prompts[0]], 1)
+        return {sequence: count for sequence, count in chunks.items() if count > 0}
+
+    def _prefill(self, sequence: Sequence, count: int) -> Work:
+        samples = count == sequence.uncomputed and self.room(sequence) > 0
+        chunk = sequence.tokens[sequence.computed : sequence.computed + count]
+        return Work(sequence, sequence.computed, chunk, draws=1 if samples else 0)
+
+    def _add_work(self, work: Work, plan: Plan) -> None:
+        """Reserve pages for the work. Where they are short, do less, and then take them from newer sequences."""
+        sequence = work.sequence
+        if self.pages.reserve(sequence, work.start + max(len(work.tokens), work.draws), plan.copies):
+            plan.work.append(work)
             return
-        drafts = {
-            slot: r.drafter.propose(r, min(self._reach(r), MAX_BURST) - 1) if r.drafter else []
-            for slot, r in ready.items()
-        }
-        eager = any(r.grammar or r.bans or (r.streamed and not r.pieces) for r in ready.values())
-        steps = 1 if eager else min([self._burst, *map(self._reach, ready.values())])
-        rollout = slots.advance(drafts, steps, self._runs_ahead and not eager and self._is_steady(slots))
-        for slot, request in ready.items():
-            fields = rollout.tokens, rollout.logprobs, rollout.top_ids, rollout.top_logprobs
-            steps = zip(*(field[slot, : rollout.lengths[slot]].tolist() for field in fields), strict=True)
-            try:
-                for token, logprob, ids, logprobs in steps:
-                    if not request.finished:
-                        request.accept(token, logprob, list(zip(ids, logprobs, strict=True)))
-            except ValueError as error:
-                request.fail(error)
+        rest_of_page = min(PAGE - work.start % PAGE, len(work.tokens), sequence.uncomputed)
+        work = self._prefill(sequence, sequence.uncomputed if self.config.prefix_lm else rest_of_page)
+        while not self.pages.reserve(sequence, work.start + len(work.tokens), plan.copies):
+            if not self._make_room(sequence, others_go_on=bool(plan.work)):
+                return
+        plan.work.append(work)
 
-    def _is_steady(self, slots: Slots) -> bool:
-        """Whether nothing that is known now needs the host during the next two bursts."""
-        return (not self.waiting or len(slots.requests) == self.max_batch) and all(
-            not (request.finished or request.drafter or slots.unfed(slot))
-            and min(self._reach(request), slots.cache.capacity - len(request.tokens)) >= 2 * self._burst
-            for slot, request in slots.requests.items()
-        )
+    def _make_room(self, sequence: Sequence, others_go_on: bool = False) -> bool:
+        """Preempt the newest sequence that has pages, if it is newer than this one or is not in the batch."""
+        older = self.running[: self.running.index(sequence) + 1]
+        protected = set(older) & set(self.batch)
+        for victim in reversed(self.running):
+            if victim.page_tables is not None and victim not in protected:
+                self._preempt(victim)
+                return True
+        if not others_go_on:
+            # It fits, but its pages are scattered so that one group of layers keeps memory from another.
+            self.pages.release(sequence)
+            self.pages.trim_idle(0)
+            sequence.runs_alone = True
+        return False
 
-    def _reach(self, request: Request) -> int:
-        """How many tokens may be added at a stretch."""
-        rope, room = self.params.config.rope, request.remaining
-        if rope and len(request.tokens) <= rope.long_after:  # LongRoPE turns every key anew once past this length.
-            return min(room, rope.long_after + 1 - len(request.tokens))
-        return room
+    def _preempt(self, sequence: Sequence) -> None:
+        """Its pages become idle, so as much as is not evicted meanwhile need not be computed again."""
+        sequence.reuse_points.add(sequence.computed)
+        self.pages.publish(sequence, sequence.computed)
+        self.pages.release(sequence)
 
-    def _release(self, slots: Slots) -> None:
-        for slot, request in list(slots.requests.items()):
-            if request.scored_from is not None and not slots.unfed(slot):
-                request.finish_scoring()
-            if request.finished:
-                del slots.requests[slot]
-            elif slots.long[slot] != slots.is_long(request):
-                slots.assign(slot, request, kept=0)
+    def _needs_long_rope(self, sequence: Sequence) -> bool:
+        after = self.config.long_rope_after
+        return after is not None and len(sequence.tokens) > after

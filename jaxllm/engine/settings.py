@@ -14,9 +14,8 @@ from jaxllm.engine.beams import Search
 from jaxllm.engine.defaults import applicable_defaults, clash_cure, length_settings, refuse_unsupported
 from jaxllm.engine.drafts import Drafts, ModelDrafts, NgramDrafts
 from jaxllm.engine.model import Model, checked_model
-from jaxllm.engine.prompts import encode, opens_turn, split_prompts
-from jaxllm.engine.request import Request
-from jaxllm.engine.slots import MAX_TOP_LOGPROBS
+from jaxllm.engine.prompts import encode, opens_turn, split_prompts, tokenizer_of
+from jaxllm.engine.request import MAX_TOP_LOGPROBS, Request
 from jaxllm.sampling import Sampling
 from jaxllm.sampling.bans import BAN_SETTINGS, parse_bans, with_banned
 from jaxllm.sampling.limits import SETTINGS, Limits, listed, per_row
@@ -45,7 +44,6 @@ LIMITS = {
 class Job:
     requests: list[Request]  # A prompt's sequences are neighbours.
     single: bool  # Whether one result is expected, and not a list.
-    searches: list[Search]  # With beams, these run the requests, and the scheduler does not.
 
 
 def prepare(model: Model, prompt: Any, scored: bool = False, /, **given: Any) -> Job:
@@ -56,7 +54,7 @@ def prepare(model: Model, prompt: Any, scored: bool = False, /, **given: Any) ->
     settings = _checked(model, DEFAULTS | defaults | given)
     prompts, single = split_prompts(prompt)
     if not prompts:
-        return Job([], False, [])
+        return Job([], False)
     copies, count = settings["num_return_sequences"], len(prompts) * settings["num_return_sequences"]
 
     def repeated(values: Sequence[Any]) -> list[Any]:
@@ -80,14 +78,17 @@ def prepare(model: Model, prompt: Any, scored: bool = False, /, **given: Any) ->
     refuse_unsupported(defaults, settings["num_beams"] > 1, (sampling.temperature > 0).tolist())
     _check_combination(settings, defaults, greedy=not sampling.temperature.any())
     rows = zip(repeated(encoded), repeated(prompts), budgets, strict=True)
+    longest = min(model.max_context, model.engine.max_computed + 1)  # The last token is never computed.
+    grammar = _grammar(model, settings, sampling)
     for index, (tokens, source, budget) in enumerate(rows):
         row = jax.tree.map(lambda values: values[index : index + 1], sampling)  # noqa: B023
-        request = Request(tokens, row, min(budget, model.max_context - len(tokens)), index, bans=bans)
+        request = Request(tokens, row, min(budget, longest - len(tokens)), index, bans=bans)
+        request.grammar = grammar and grammar.fresh()
         request.scored_from = 1 if scored else None
         requests.append(_equipped(request, model, settings, opens_turn(source, settings)))
-    width, penalty = settings["num_beams"], settings["length_penalty"]
-    searches = [Search(requests[at : at + copies], width, penalty) for at in range(0, count, copies) if width > 1]
-    return Job(requests, single and copies == 1, searches)
+    for first in range(0, count, copies) if settings["num_beams"] > 1 else ():
+        Search(requests[first : first + copies], settings["num_beams"], settings["length_penalty"])
+    return Job(requests, single and copies == 1)
 
 
 def _check_names(given: dict[str, Any]) -> None:
@@ -140,18 +141,22 @@ def _seeds(model: Model, seed: Any, prompts: int, copies: int) -> np.ndarray:
 def _equipped(request: Request, model: Model, settings: dict[str, Any], new_turn: bool) -> Request:
     request.wants_logprobs = bool(settings["logprobs"] or settings["top_logprobs"])
     request.top_logprobs, request.drafter = settings["top_logprobs"], _drafter(model, settings.get("draft"))
-    if request.bans:  # They are worked out for one token at a time.
-        request.drafter = None
     if model.tokenizer:
         tools = settings.get("tools")
         context = [] if new_turn else request.prompt
         request.text = TextStream(model.tokenizer, context, settings["stop"], MARKERS if tools else ())
         request.calls = ToolCallStream(tools) if tools else None
-        if "schema" in settings:
-            request.grammar = Grammar(model.tokenizer, settings["schema"], model.config.vocab, sorted(request.eos_ids))
     if request.budget == 0 and request.scored_from is None:
         request.finish("length")
     return request
+
+
+def _grammar(model: Model, settings: dict[str, Any], sampling: Sampling) -> Grammar | None:
+    if "schema" not in settings:
+        return None
+    assert sampling.eos_ids is not None
+    eos_ids = sorted(set(sampling.eos_ids[0].tolist()) - {-1})
+    return Grammar(tokenizer_of(model), settings["schema"], model.config.vocab, eos_ids)
 
 
 def _drafter(model: Model, draft: Any) -> Drafts | None:
@@ -159,7 +164,16 @@ def _drafter(model: Model, draft: Any) -> Drafts | None:
         return draft and NgramDrafts()
     if not isinstance(draft, Model):
         raise ValueError(f'draft is {draft!r}, but must be "ngram" or a Model')
-    if draft.config.vocab != model.config.vocab:
+    if draft.config.vocab != model.config.vocab and not _tokenize_alike(draft, model):
         sizes = f"{draft.config.vocab} tokens and this one {model.config.vocab}"
         raise ValueError(f"the draft model has {sizes}; they must share a vocabulary")
-    return ModelDrafts(draft.draft_scheduler)
+    return ModelDrafts(draft.draft_engine, model.config.vocab)
+
+
+def _tokenize_alike(first: Model, second: Model) -> bool:
+    """Models of one family pad their vocabularies differently. A few ids tell whether the rest is the same."""
+    if first.tokenizer is None or second.tokenizer is None:
+        return False
+    size = min(first.tokenizer.size, second.tokenizer.size)
+    ids = range(0, size, size // 64 + 1)
+    return all(first.tokenizer.piece(token) == second.tokenizer.piece(token) for token in ids)

@@ -1,12 +1,25 @@
-"""A `Config` from the JSON of its fields. Nothing in it is trusted: kernels take their bounds from it."""
+"""A `Config` as the JSON of its fields, and back. Nothing in it is trusted: kernels take their bounds from it."""
 
 import dataclasses
 import reprlib
-from types import NoneType
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from jaxllm.config import Config
+from jaxllm.config import Attention, Config, Experts, LayerConfig
 from jaxllm.formats.fields import MAX_EXPERTS, MAX_HEAD_DIM, MAX_LAYERS, MAX_SIZE, Fields
+
+KIND = "kind"  # Names the class of a mixer or a feed-forward.
+
+
+def config_to_json(value: Any, is_tagged: bool = False) -> Any:
+    """A field at its default is left out, so a field that a later release adds changes no JSON."""
+    if isinstance(value, tuple):
+        return [config_to_json(item) for item in value]
+    if not dataclasses.is_dataclass(value):
+        return value
+    changed = (field.name for field in dataclasses.fields(value) if getattr(value, field.name) != field.default)
+    fields = {name: config_to_json(getattr(value, name), isinstance(value, LayerConfig)) for name in changed}
+    return {KIND: type(value).__name__} | fields if is_tagged else fields
 
 
 def config_from_json(values: Fields) -> Config:
@@ -15,29 +28,47 @@ def config_from_json(values: Fields) -> Config:
         values.size(key)
     values.size("layers", high=MAX_LAYERS)
     values.size("head_dim", high=MAX_HEAD_DIM)
-    if config.experts:
-        experts = values.section("experts")
-        experts.size("per_token", high=experts.size("count", high=MAX_EXPERTS))
     if config.heads % config.kv_heads:
         values.refuse("kv_heads", f"a number that divides its {config.heads} heads")
     if len(config.windows) not in (0, config.layers) or 0 in config.windows:
         values.refuse("windows", "one positive size or null for each layer")
-    for key in "rope", "window_rope":
-        rope = getattr(config, key)
-        pairs = {len(rope.frequencies), len(rope.long_frequencies or rope.frequencies)} if rope else {0}
-        if len(pairs) > 1 or 2 * max(pairs) > config.head_dim:
-            values.refuse(key, "at most one frequency for each pair of a head's dimensions")
+    for part in {part for layer in config.layer_configs for part in (layer.mixer, layer.ffn) if part}:
+        _check_part(part)
     return config
+
+
+def _check_part(part: Any) -> None:
+    """Of a mixer or a feed-forward."""
+    values = Fields(vars(part))
+    for field in dataclasses.fields(part):
+        if field.type is int and field.default is dataclasses.MISSING:
+            values.size(field.name, high=MAX_HEAD_DIM if field.name.endswith("_dim") else MAX_SIZE)
+    if isinstance(part, Experts):
+        values.size("per_token", high=values.size("count", high=MAX_EXPERTS))
+    if isinstance(part, Attention):
+        values.size("window", fallback=1)
+        if part.heads % part.kv_heads:
+            values.refuse("kv_heads", f"a number that divides its {part.heads} heads")
+        rope = part.rope
+        pairs = {len(rope.frequencies), len(rope.long_frequencies or rope.frequencies)} if rope else {0}
+        if len(pairs) > 1 or 2 * max(pairs) > part.head_dim:
+            values.refuse("rope", "at most one frequency for each pair of a head's dimensions")
 
 
 def _decode(kind: Any, value: Any, key: str) -> Any:
     options = get_args(kind)
-    if NoneType in options:
-        return None if value is None else _decode(options[0], value, key)
+    if get_origin(kind) in (Union, UnionType):
+        if value is None and NoneType in options:
+            return None
+        if isinstance(value, dict) and KIND in value:
+            named = [option for option in options if option.__name__ == value[KIND]]
+            return _decode(named[0] if named else None, value, key)
+        return _decode(options[0], value, key)
     if get_origin(kind) is tuple and isinstance(value, list):
         return tuple(_decode(options[0], item, key) for item in value)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
         hints = get_type_hints(kind)
+        value = {name: item for name, item in value.items() if (name, item) != (KIND, kind.__name__)}
         needed = {field.name for field in dataclasses.fields(kind) if field.default is dataclasses.MISSING}
         if wrong := (value.keys() - hints.keys()) | (needed - value.keys()):
             raise ValueError(f"The saved {key} lacks or should not have {min(wrong)!r:.80}. Save the model again.")

@@ -17,6 +17,6 @@ def checked_destination(name: str | PathLike) -> Path:
     if folder.suffix.lower() in FILE_SUFFIXES:
         raise ValueError(
             f"{name} names a {folder.suffix} file, but a model is saved as a folder, in the format 'orbax' or 'hf' "
-            f"(safetensors, for transformers). Give a folder's name, such as {folder.stem!r}."
+            f"(safetensors, for transformers). Name a new or empty folder, such as {folder.stem!r}."
         )
     return folder

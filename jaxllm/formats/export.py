@@ -42,7 +42,7 @@ def write_hf(checkpoint: Checkpoint, folder: Path) -> None:
         if checkpoint.tokenizer:
             save_tokenizer(checkpoint.tokenizer, staging)
 
-    with replacing(folder, {"format": "hf"}) as staging:
+    with replacing(folder, {"version": 1, "format": "hf"}) as staging:
         tensors = (tensor for place in ordered for tensor in _stored(checkpoint, place))
         if jax.process_index() == 0:
             write_file(staging / SINGLE, layout, tensors)

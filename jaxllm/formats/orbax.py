@@ -5,6 +5,7 @@ Orbax writes it. It is read with TensorStore, which Orbax stores through, so tha
 
 import dataclasses
 import functools
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,16 @@ import jax
 import numpy as np
 import tensorstore as ts
 
+from jaxllm.config import Config, Rope
 from jaxllm.formats.checkpoint import FLOATS, Checkpoint, Lazy, watch
-from jaxllm.formats.config_json import config_from_json
+from jaxllm.formats.config_json import config_from_json, config_to_json
+from jaxllm.formats.families import parse_config
 from jaxllm.formats.fields import Fields
 from jaxllm.formats.generation_config import check_defaults
 from jaxllm.formats.saved import on_first_process, replacing
 from jaxllm.formats.tokenizer_files import load_tokenizer, save_tokenizer
-from jaxllm.model.params import Spec, specs
+from jaxllm.model.params import specs
+from jaxllm.model.weights import Spec
 from jaxllm.weights.quantized import CHUNK, PLANES, Quantized
 
 WEIGHTS = "weights"
@@ -46,8 +50,9 @@ def write_orbax(checkpoint: Checkpoint, folder: Path) -> None:
         else:
             arrays[name] = _storable(tensor)
     manifest = {
+        "version": 2,
         "format": "orbax",
-        "config": dataclasses.asdict(checkpoint.config),
+        "config": config_to_json(checkpoint.config),
         "defaults": checkpoint.defaults,
         "hf_config": checkpoint.hf_config,
         "quantized": quantized,
@@ -88,7 +93,22 @@ def open_orbax(folder: Path, manifest: Fields) -> Checkpoint:
         for name, spec in specs(config).items()
     }
     defaults, hf_config = check_defaults(manifest.section("defaults")), dict(manifest.section("hf_config")) or None
+    if manifest.size("version") == 1:
+        config = _from_version_1(config, hf_config)
     return Checkpoint(config, tensors.__getitem__, load_tokenizer(folder), defaults, hf_config)
+
+
+def _from_version_1(config: Config, hf_config: dict[str, Any] | None) -> Config:
+    """Its config has the same fields, but did not say where dynamic RoPE ends. The transformers config does."""
+
+    def with_end(rope: Rope | None, source: Rope | None) -> Rope | None:
+        return dataclasses.replace(rope, max_length=source.max_length) if rope and source else rope
+
+    if hf_config is None or "dynamic" not in json.dumps(hf_config):
+        return config
+    source = parse_config(hf_config)
+    ropes = {name: with_end(getattr(config, name), getattr(source, name)) for name in ("rope", "window_rope")}
+    return dataclasses.replace(config, **ropes)
 
 
 def _quantized(spec: Spec, form: Fields, array: Callable[..., Any]) -> Quantized:

@@ -18,7 +18,7 @@ import numpy as np
 
 from jaxllm.formats.fields import Fields, is_inside, read_json
 
-VERSION = 1
+VERSION = 2  # The latest. Each format writes the one that it needs.
 MANIFEST, _WRITING, _COMMITTED = "jaxllm.json", ".jaxllm-writing", ".jaxllm-committed"
 
 
@@ -96,7 +96,7 @@ def _commit(folder: Path, manifest: dict[str, Any]) -> None:
         if os.path.lexists(folder / name):
             raise ValueError(f"Saving would overwrite {folder / name}, which jaxllm did not write. Move it away.")
     _check_links(folder, [*files, *_files(folder)])
-    (staging / MANIFEST).write_text(json.dumps({"version": VERSION, **manifest, "files": files}, indent=1))
+    (staging / MANIFEST).write_text(json.dumps(manifest | {"files": files}, indent=1))
     for path in *paths, staging / MANIFEST:
         with path.open("rb") as file:
             os.fsync(file.fileno())

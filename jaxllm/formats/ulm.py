@@ -10,7 +10,8 @@ from jaxllm.config import Config, Rope
 from jaxllm.formats.checkpoint import Checkpoint, with_tokens
 from jaxllm.formats.fields import MAX_HEAD_DIM, MAX_LAYERS, Fields
 from jaxllm.formats.tokenizer_files import load_tokenizer
-from jaxllm.model.params import Spec, specs
+from jaxllm.model.params import specs
+from jaxllm.model.weights import Spec
 from jaxllm.weights.quantized import CHUNK, Quantized
 
 DEFAULT_CONTEXT = 2048

@@ -1,35 +1,51 @@
 """The one decoder. It never asks where it runs."""
 
 import functools
+from typing import Any, NamedTuple
 
 import jax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from jaxllm.backend import Backend
-from jaxllm.cache.kv import KVCache, LayerCache
-from jaxllm.cache.span import Span
-from jaxllm.config import Config
-from jaxllm.layers import Hidden, normalize, soft_cap
+from jaxllm.cache.batch import Batch
+from jaxllm.cache.state import Layers, SharedWith
+from jaxllm.config import Config, LayerConfig
+from jaxllm.layers import Hidden, soft_cap
+from jaxllm.model import feed_forward
 from jaxllm.model.embedding import embed_tokens
-from jaxllm.model.experts import mixture
-from jaxllm.model.params import Layer, Params
-from jaxllm.ops.attend import attend
-from jaxllm.ops.linear import linear, projections
-from jaxllm.sharding import CACHE_AXES, constrain
-from jaxllm.weights.nodes import Linear, Norm
+from jaxllm.model.mixers import attention
+from jaxllm.model.params import Params
+from jaxllm.model.weights import Layer
+from jaxllm.ops.linear import linear
+from jaxllm.sharding import constrain, page_axes
+
+
+class Decoded(NamedTuple):
+    hidden_states: list[Hidden]  # The embedding and then each layer's output. What padding gives is undefined.
+    cache: Layers
+
+    @property
+    def output(self) -> Hidden:
+        return self.hidden_states[-1]
 
 
 def run_layers(
-    params: Params, tokens: Int[Array, "batch time"], span: Span, cache: KVCache | None = None
-) -> tuple[list[Hidden], KVCache | None]:
-    """The embedding and then each layer's output. What padding gives is undefined."""
-    config, backend, live = params.config, params.backend, span.live
-    states, stores = [embed_tokens(params, tokens, span)], []
-    for index, layer in enumerate(params.layers):
-        x, store = _layer(states[-1], layer, span, live, cache and cache.layers[index], config, backend)
-        states.append(x)
-        stores.append(store)
-    return states, cache and cache.replace(layers=constrain(tuple(stores), backend.mesh, config, CACHE_AXES))
+    params: Params, batch: Batch, cache: Layers = (), wanted: Bool[Array, " tokens"] | None = None
+) -> Decoded:
+    """Pass a batch through the layers, with a cache if it has page tables.
+
+    If only the `wanted` tokens need logits, the last layer's output is undefined at the others.
+    """
+    config, backend = params.config, params.backend
+    kept: list[Any] = list(cache) or [None] * config.layers
+    hidden_states = [embed_tokens(params, batch)]
+    for index, state in enumerate(params.layer_states):
+        owner = state.layer if isinstance(state, SharedWith) else index
+        outputs = wanted if wanted is not None and index == config.layers - 1 else batch.live
+        arguments = hidden_states[-1], params.layers[index], batch, kept[owner], outputs
+        x, kept[owner] = _layer(*arguments, config.layer_configs[index], config, backend)
+        hidden_states.append(x)
+    return Decoded(hidden_states, cache and constrain(tuple(kept), backend.mesh, config, page_axes(batch.shards)))
 
 
 def logits_of(params: Params, x: Float[Array, "*rows width"], live: Bool[Array, "*rows"]) -> Array:
@@ -38,26 +54,19 @@ def logits_of(params: Params, x: Float[Array, "*rows width"], live: Bool[Array, 
     return constrain(logits, params.backend.mesh, params.config, ("batch", *[None] * (x.ndim - 2), "vocab"))
 
 
-@functools.partial(jax.jit, static_argnames=("config", "backend"))  # Layers that are alike are traced once.
+@functools.partial(jax.jit, static_argnames=("own", "config", "backend"))  # Layers that are alike are traced once.
 def _layer(
     x: Hidden,
     layer: Layer,
-    span: Span,
-    live: Bool[Array, "batch time"],
-    cache: LayerCache | None,
+    batch: Batch,
+    kept: Any,
+    wanted: Bool[Array, " tokens"],
+    own: LayerConfig,
     config: Config,
     backend: Backend,
-) -> tuple[Hidden, LayerCache | None]:
-    def add(x: Hidden, inner: Array, weights: Linear, norm: Norm | None) -> Hidden:
-        if norm is None:
-            return linear(inner, weights, residual=x, live=live)
-        return x + normalize(linear(inner, weights, live=live), norm)
-
-    x = constrain(x, backend.mesh, config, ("batch",))
-    qkv = projections(x, layer.qkv, norm=layer.attention_norm, live=live)
-    mixed, cache = attend(qkv, layer.heads, span, cache, backend)
-    x = constrain(add(x, mixed, layer.attention_out, layer.attention_out_norm), backend.mesh, config, ("batch",))
-    if layer.router:
-        return x + mixture(normalize(x, layer.ffn_norm), layer, live, config, backend.mesh), cache
-    hidden = linear(x, layer.ffn_in, norm=layer.ffn_norm, live=live)
-    return add(x, hidden, layer.ffn_out, layer.ffn_out_norm), cache
+) -> tuple[Hidden, Any]:
+    by_token = functools.partial(constrain, mesh=backend.mesh, config=config, axes=("batch",))
+    x, kept = attention.apply(own.mixer, layer, by_token(x), batch, kept, wanted, backend)
+    if own.ffn:
+        x = feed_forward.apply(own.ffn, layer, by_token(x), wanted, config, backend.mesh)
+    return x, kept

@@ -11,8 +11,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxllm.cache.kv import KVCache
 from jaxllm.model.packing import settled
-from jaxllm.model.params import Params
-from jaxllm.sharding import CACHE_AXES, Axes, automatic, sharding
+from jaxllm.model.params import Params, as_configured
+from jaxllm.sharding import Axes, automatic, page_axes, sharding
 
 
 def jit(function: Callable[..., Any], axes: Axes = ()) -> Callable[..., Any]:
@@ -23,7 +23,7 @@ def jit(function: Callable[..., Any], axes: Axes = ()) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def either(params: Params, *arguments: Any, **static: Any) -> Any:
-        params, arguments = settled(params, arguments)
+        params, arguments = settled(as_configured(params), arguments)
         return _call(functools.partial(function, **static), axes, params, *arguments)
 
     parameters = inspect.signature(function).parameters.values()
@@ -40,7 +40,7 @@ def _call(function: Callable[..., Any], axes: Axes, params: Params, *arguments: 
     def shardings(result: Any, axes: Axes = axes) -> Any:
         if not isinstance(result, KVCache):
             return sharding(mesh, params.config, axes, result.shape)
-        layers = jax.tree.map(lambda array: shardings(array, CACHE_AXES), result.layers)
+        layers = jax.tree.map(lambda array: shardings(array, page_axes(result.shards)), result.layers)
         return jax.tree.map(lambda _: shardings(result.lengths, ()), result).replace(layers=layers)
 
     inputs = _with_automatic_backend(params), *arguments

@@ -1,8 +1,7 @@
-"""The parameter tree. Each tensor's name, shape and logical axes are declared here, once."""
+"""The parameter tree. Each mixer and feed-forward declares its own tensors' names, shapes and logical axes."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -11,22 +10,13 @@ from flax import struct
 from jaxtyping import Array, Float
 
 from jaxllm.backend import Backend
-from jaxllm.config import Activation, Config
-from jaxllm.weights.nodes import Heads, Linear, Norm
+from jaxllm.cache.state import State
+from jaxllm.config import Config, LayerConfig
+from jaxllm.model import feed_forward
+from jaxllm.model.mixers import attention
+from jaxllm.model.weights import Declare, Layer, Spec
+from jaxllm.weights.nodes import Linear, Norm
 from jaxllm.weights.quantized import Matrix
-
-
-class Layer(struct.PyTreeNode):
-    attention_norm: Norm
-    qkv: Linear
-    heads: Heads
-    attention_out: Linear
-    ffn_norm: Norm
-    ffn_in: Linear
-    ffn_out: Linear
-    router: Linear | None = None
-    attention_out_norm: Norm | None = None
-    ffn_out_norm: Norm | None = None
 
 
 class Params(struct.PyTreeNode):
@@ -42,78 +32,76 @@ class Params(struct.PyTreeNode):
     def nbytes(self) -> int:
         return sum(leaf.nbytes for leaf in jax.tree.leaves(self))
 
-
-@dataclass(frozen=True)
-class Spec:
-    """One tensor. Those with one axis are float32 in every model; the rest have `config.dtype` or are quantised."""
-
-    name: str
-    axes: tuple[str, ...]
-    shape: tuple[int, ...]
+    @property
+    def layer_states(self) -> list[State]:
+        """What each layer keeps between calls."""
+        states: list[State] = []
+        for layer in self.config.layer_configs:
+            states.append(attention.state(layer.mixer, states))
+        return states
 
 
 def layout(config: Config) -> Params:
     """The tree of `config`'s parameters, with a `Spec` in each tensor's place."""
-    sizes = {
-        "vocab": config.vocab,
-        "width": config.width,
-        "hidden": config.hidden,
-        "heads": config.heads * config.head_dim,
-        "kv_heads": config.kv_heads * config.head_dim,
-        "head_dim": config.head_dim,
-        "context": config.context,
-    }
-    if config.experts:
-        sizes |= {"experts": config.experts.count, "expert_hidden": config.experts.hidden}
 
-    def spec(name: str, *axes: str) -> Any:
-        return Spec(name, axes, tuple(sizes[axis] for axis in axes))
-
-    def norm(name: str, axis: str = "width") -> Norm:
-        bias = spec(f"{name}_bias", axis) if "norm" in config.biases else None
-        return Norm(spec(name, axis), bias, config.norm, config.norm_epsilon, config.norm_offset)
-
-    def linear(*matrices: Any, biased: bool = False, activation: Activation | None = None) -> Linear:
-        biases = tuple(spec(f"{matrix.name}_bias", matrix.axes[-2]) for matrix in matrices) if biased else None
-        return Linear(matrices, biases, activation, config.dtype)
-
-    def layer(index: int) -> Layer:
-        at = f"layers.{index}."
-        sparse = config.experts is not None and index not in config.experts.dense_layers
-        stack, hidden = (["experts"], "expert_hidden") if sparse else ([], "hidden")
-        q, k, v = (spec(at + n, axis, "width") for n, axis in [("q", "heads"), ("k", "kv_heads"), ("v", "kv_heads")])
-        ffn_in = [spec(at + name, *stack, hidden, "width") for name in (["gate", "up"] if config.gated else ["up"])]
+    def layer(index: int, own: LayerConfig) -> Layer:
+        declare = Declare(config, f"layers.{index}.")
         return Layer(
-            attention_norm=norm(at + "attention_norm"),
-            qkv=linear(q, k, v, biased="qkv" in config.biases),
-            heads=Heads(
-                q_norm=norm(at + "q_norm", "head_dim") if config.qk_norm else None,
-                k_norm=norm(at + "k_norm", "head_dim") if config.qk_norm else None,
-                query_scale=spec(at + "query_scale", "head_dim") if config.per_dim_query_scale else None,
-                dim=config.head_dim,
-                scale=config.query_scale or config.head_dim**-0.5,
-                rope=config.layer_rope(index),
-                window=config.window(index),
-                cap=config.score_cap,
-                dtype=config.dtype,
-            ),
-            attention_out=linear(spec(at + "out", "width", "heads"), biased="attention_out" in config.biases),
-            ffn_norm=norm(at + "ffn_norm"),
-            ffn_in=linear(*ffn_in, biased="ffn" in config.biases, activation=config.activation),
-            ffn_out=linear(spec(at + "down", *stack, "width", hidden), biased="ffn" in config.biases),
-            router=linear(spec(at + "router", "experts", "width")) if sparse else None,
-            attention_out_norm=norm(at + "attention_out_norm") if config.sandwich_norms else None,
-            ffn_out_norm=norm(at + "ffn_out_norm") if config.sandwich_norms else None,
+            attention_norm=declare.norm("attention_norm"),
+            attention_out_norm=declare.norm("attention_out_norm") if config.sandwich_norms else None,
+            **attention.parameters(own.mixer, declare),
+            **(feed_forward.parameters(own.ffn, declare) if own.ffn else {}),
         )
 
+    declare = Declare(config)
+    vocab, context = ("vocab", config.vocab), ("context", config.context)
     return Params(
-        embedding=None if config.tied_head else linear(spec("embedding", "vocab", "width")),
-        positions=spec("positions", "context", "width") if config.positions == "learned" else None,
-        layers=tuple(layer(index) for index in range(config.layers)),
-        final_norm=norm("final_norm"),
-        head=linear(spec("head", "vocab", "width"), biased="head" in config.biases),
+        embedding=None if config.tied_head else declare.linear(declare.tensor("embedding", vocab, declare.width)),
+        positions=declare.tensor("positions", context, declare.width) if config.positions == "learned" else None,
+        layers=tuple(layer(index, own) for index, own in enumerate(config.layer_configs)),
+        final_norm=declare.norm("final_norm"),
+        head=declare.linear(declare.tensor("head", vocab, declare.width), biased="head" in config.biases),
         config=config,
     )
+
+
+def as_configured(params: Params) -> Params:
+    """Norms and matrices carry a few of the config's settings for the ops. This takes them from the config again.
+
+    So an edited config has its effect, or raises if it asks for other tensors.
+    """
+
+    def is_node(node: Any) -> bool:
+        return node is None or isinstance(node, Norm | Linear)
+
+    def configured(declared: Any, node: Any) -> Any:
+        if _shapes(declared) != _shapes(node):
+            names = ", ".join(spec.name for spec in jax.tree.leaves(declared))
+            problem = f"{names} must have the shapes {_shapes(declared)}" if names else "it has no place for some"
+            raise ValueError(f"the config does not fit these weights: {problem}")
+        if isinstance(node, Norm):
+            return declared.replace(scale=node.scale, bias=node.bias)
+        if not isinstance(node, Linear):
+            return node
+        if node.joined and node.dtype != declared.dtype:
+            raise ValueError(
+                f"the config asks for {declared.dtype}, and these weights were packed for {node.dtype}; "
+                "edit the config of model.params, which is plain"
+            )
+        return node.replace(activation=declared.activation, dtype=declared.dtype)
+
+    if len(params.layers) != params.config.layers:
+        raise ValueError(f"the config has {params.config.layers} layers, and these weights have {len(params.layers)}")
+    return jax.tree.map(configured, layout(params.config).replace(backend=params.backend), params, is_leaf=is_node)
+
+
+def _shapes(node: Any) -> list[tuple[int, ...]]:
+    """The shapes of a node's tensors as they are when plain."""
+    if not isinstance(node, Linear):
+        return [tuple(tensor.shape) for tensor in jax.tree.leaves(node)]
+    joined = zip(node.matrices, node.outputs, strict=True)
+    matrices = [(*matrix.shape[:-2], size, matrix.shape[-1]) for matrix, sizes in joined for size in sizes]
+    return matrices + ([shape[-2:-1] for shape in matrices] if node.biases else [])
 
 
 def specs(config: Config) -> dict[str, Spec]:
@@ -127,7 +115,7 @@ def build(config: Config, tensor: Callable[[Spec], Any]) -> Params:
 def named(params: Params) -> dict[str, Matrix]:
     """The tensors of plain parameters, by name."""
     tree = layout(params.config).replace(backend=params.backend)
-    return dict(zip(specs(params.config), jax.tree.structure(tree).flatten_up_to(params), strict=True))
+    return dict(zip(specs(params.config), jax.tree.structure(tree).flatten_up_to(as_configured(params)), strict=True))
 
 
 def random_tensor(spec: Spec, config: Config, key: Array) -> Float[Array, "..."]:

@@ -4,45 +4,115 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxllm.backend import Backend
-from jaxllm.cache.kv import LayerCache
-from jaxllm.cache.span import Span
-from jaxllm.layers import attention
+from jaxllm.cache.batch import Batch
+from jaxllm.cache.state import KVPages
+from jaxllm.config import PAGE, Attention, FloatType
+from jaxllm.layers import MASKED, attention
 from jaxllm.ops.cpu import attend as cpu
-from jaxllm.ops.heads import split_heads
+from jaxllm.ops.heads import ByHead, Projections, keys_and_values, queries, write_cache
+from jaxllm.sharding import on_each_shard
 from jaxllm.weights.nodes import Heads
+
+Mixed = Float[Array, "tokens heads*value_dim"]
+Unpaged = tuple[ByHead, ByHead]  # The keys and values of a call without a cache.
+
+BLOCK_PAGES = 4  # The reference reads so many pages of each sequence at a time.
+MIN_TILE, MAX_TILE = 8, 128  # Queries of one sequence that it takes together.
 
 
 def attend(
-    qkv: list[Float[Array, "batch time _"]], heads: Heads, span: Span, cache: LayerCache | None, backend: Backend
-) -> tuple[Float[Array, "batch time heads*dim"], LayerCache | None]:
-    """Attend over the cache, or over these tokens alone if there is none. Padding gives undefined results."""
-    qkv = _without_gradient(qkv) if cache else qkv
-    if backend.attend.name == "numba" and cache and cache[0].transposed:
-        return cpu.attend(qkv, heads, span, cache)
-    if backend.attend.name == "pallas" and cache:
+    qkv: Projections, heads: Heads, config: Attention, batch: Batch, pages: KVPages, dtype: FloatType, backend: Backend
+) -> tuple[Mixed, KVPages]:
+    """Write the new keys and values, if there are any, and attend over the cache. Padding gives undefined results."""
+    qkv = _without_gradient(qkv)
+    if backend.attend.name == "numba" and pages.keys.transposed:
+        return cpu.attend(qkv, heads, config, batch, pages)
+    if backend.attend.name == "pallas":
         from jaxllm.ops.gpu import attend as gpu
 
-        if gpu.reads(span, cache):
-            return gpu.attend(qkv, heads, span, cache)
-    q, k, v = split_heads(qkv, heads, span)
-    if cache:
-        cache = cache[0].write(k, span), cache[1].write(v, span)
-        (k, k_affine), (v, v_affine) = (store.read_encoded(span) for store in cache)
-        if k_affine:  # Codes are exact in bfloat16, while a share times a scale can be too small for float16.
-            k, v = (x.astype("bfloat16" if heads.dtype == "bfloat16" else "float32") for x in (k, v))
+        if gpu.reads(config, pages):
+            return gpu.attend(qkv, heads, config, batch, pages)
+
+    def reference(qkv: Projections, batch: Batch, pages: KVPages) -> tuple[Mixed, KVPages]:
+        batch = batch.replace(shards=1)
+        if config.kv_layer is None:
+            pages = write_cache(qkv, heads, config, batch, pages)
+        return _over_pages(queries(qkv, heads, config, batch), heads, config, batch, pages, dtype), pages
+
+    return on_each_shard(reference, backend.mesh, batch.shards)(qkv, batch, pages)
+
+
+def attend_whole(
+    qkv: Projections, heads: Heads, config: Attention, batch: Batch, shared: Unpaged | None, dtype: FloatType
+) -> tuple[Mixed, Unpaged]:
+    """Attend over a padded batch of whole sequences. It needs no cache, and has a gradient."""
+
+    def rows(x: Array) -> Array:
+        return x.reshape(-1, batch.max_query, *x.shape[1:])
+
+    unpaged = shared or keys_and_values(qkv, heads, config, batch)
+    q = rows(queries(qkv, heads, config, batch))
+    k, v = (rows(jnp.where(batch.live[:, None, None], x, 0)).swapaxes(1, 2).astype(dtype) for x in unpaged)
+    first, end = map(rows, batch.visible(config.window))
+    mask = _mask(jnp.arange(batch.max_query, dtype=jnp.int32)[None], first, end)
+    mixed = attention(q, k, v, mask, config.scale, config.cap, sinks=_sinks(heads, q))
+    return mixed.reshape(len(batch.tokens), -1), unpaged
+
+
+def _over_pages(q: ByHead, heads: Heads, config: Attention, batch: Batch, pages: KVPages, dtype: FloatType) -> Mixed:
+    """Tiles of queries walk their pages a block at a time, so the work follows the lengths and not the capacity."""
+    usual_run = len(batch.tokens) // len(batch.query_lengths)
+    size = min(batch.max_query, max(usual_run, MIN_TILE), MAX_TILE)
+    tiles = batch.query_tiles(size)
+    places = jnp.arange(size, dtype=jnp.int32)[None]
+    tokens = tiles.starts[:, None] + places
+    q, first, end = (jnp.take(x, tokens, axis=0, mode="clip") for x in (q, *batch.visible(config.window)))
+    end = jnp.where(places < tiles.counts[:, None], end, 0)
+    table = batch.page_table(config.window)[tiles.sequences]
+    block_pages = min(BLOCK_PAGES, table.shape[1])
+    first_column = first[:, :1] // PAGE
+
+    def add_block(block: Any, so_far: tuple[Array, Array]) -> tuple[Array, Array]:
+        mixed, logsumexp = so_far
+        column = first_column + jnp.int32(block) * block_pages
+        columns = column + jnp.arange(block_pages, dtype=jnp.int32)[None]
+        numbers = jnp.take_along_axis(table, columns, axis=1, mode="clip")
+        k, k_affine = pages.keys.read(numbers)
+        v, v_affine = pages.values.read(numbers)
+        if k_affine:  # Codes are exact in bfloat16, while a weight times a scale can be too small for float16.
+            k, v = (x.astype("bfloat16" if dtype == "bfloat16" else "float32") for x in (k, v))
+        mask = _mask(column * PAGE + jnp.arange(block_pages * PAGE, dtype=jnp.int32)[None], first, end)
+        # To this block's softmax, all earlier keys together are one sink.
+        added, total = attention(
+            q, k, v, mask, config.scale, config.cap, k_affine, v_affine, sinks=logsumexp, return_logsumexp=True
+        )
+        return mixed * jnp.exp(logsumexp - total)[..., None] + added, total
+
+    nothing = jnp.zeros((*q.shape[:3], config.value_dim), jnp.float32), _sinks(heads, q)
+    if block_pages == table.shape[1]:
+        mixed, _ = add_block(0, nothing)
     else:
-        k_affine = v_affine = None
-        k, v = (jnp.where(span.live[..., None, None], x, 0).swapaxes(1, 2).astype(heads.dtype) for x in (k, v))
-    mixed = attention(q, k, v, span.mask(k.shape[2], heads.window), heads.scale, heads.cap, k_affine, v_affine)
-    return mixed.reshape(qkv[0].shape), cache
+        blocks = -(-(end - first_column * PAGE).max() // (block_pages * PAGE))
+        mixed, _ = jax.lax.fori_loop(0, blocks, add_block, nothing)
+    return jnp.take(mixed.reshape(tokens.size, -1), tiles.place_of_token, axis=0, mode="clip")
+
+
+def _mask(
+    keys: Int[Array, "rows past"], first: Int[Array, "rows time"], end: Int[Array, "rows time"]
+) -> Bool[Array, "rows time past"]:
+    return (first[:, :, None] <= keys[:, None]) & (keys[:, None] < end[:, :, None])
+
+
+def _sinks(heads: Heads, q: Float[Array, "rows time heads dim"]) -> Float[Array, "rows time heads"]:
+    return jnp.broadcast_to(jnp.float32(MASKED) if heads.sinks is None else heads.sinks, q.shape[:3])
 
 
 @jax.custom_jvp
 def _without_gradient(qkv: list[Array]) -> list[Array]:
-    """A cache stores bits, so a gradient through it would silently lack the keys' and values' share."""
+    """A cache stores bits, so a gradient through it would silently lack the keys' and values' part."""
     return qkv
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxllm.layers import activate, add_bias, matmul, normalize
+from jaxllm.layers import Projection, activate, add_bias, gated_ffn, matmul, normalize
 from jaxllm.ops.cpu import linear as cpu
 from jaxllm.weights.banded import Banded
 from jaxllm.weights.nodes import Linear, Norm
@@ -41,23 +41,44 @@ def linear(
     weights: Linear,
     *,
     norm: Norm | None = None,
+    out_norm: Norm | None = None,
     residual: Float[Array, "*rows outputs"] | None = None,
     live: Bool[Array, "*rows"] | None = None,
     experts: Int[Array, "*rows"] | None = None,
 ) -> Float[Array, "*rows outputs"]:
-    """`residual + gate(weights @ norm(x) + biases)`, where `experts` picks each row's matrix from a stack.
+    """`residual + out_norm(gate(weights @ norm(x) + biases))`, where `experts` picks each row's matrix from a stack.
 
     Rows that are not `live` may be skipped, and their results are then undefined.
     """
     matrix, *others = weights.matrices
     bias, gated = weights.biases and weights.biases[0], len(weights.outputs[0]) == 2
     if isinstance(matrix, Tiled) and not others:
-        return cpu.linear(x, matrix, weights.dtype, norm, bias, live, experts, weights.activation, gated, residual)
-    if weights.for_gpu and _gpu().fuses(x, matrix) and not others:
+        epilogue = weights.activation, gated, residual, out_norm
+        return cpu.linear(x, matrix, weights.dtype, norm, bias, live, experts, *epilogue)
+    if weights.for_gpu and _gpu().fuses(x, matrix) and not others and out_norm is None:
         return _gpu().linear(x, matrix, norm, bias, experts, weights.activation, gated, residual)
     results = projections(x, weights, norm=norm, live=live, experts=experts)
-    y = activate(weights.activation, *results) if weights.activation else results[0]
+    y = normalize(activate(weights.activation, *results) if weights.activation else results[0], out_norm)
     return y if residual is None else residual + y
+
+
+def feed_forward(
+    x: Float[Array, "*rows width"],
+    ffn_in: Linear,
+    ffn_out: Linear,
+    *,
+    norm: Norm | None,
+    out_norm: Norm | None,
+    live: Bool[Array, "*rows"],
+) -> Float[Array, "*rows width"]:
+    """`x + out_norm(gated_ffn(norm(x)))`. On packed weights, or without a gate, that is two calls of `linear`."""
+    if ffn_in.joined or len(ffn_in.matrices) == 1:
+        hidden = linear(x, ffn_in, norm=norm, live=live)
+        return linear(hidden, ffn_out, out_norm=out_norm, residual=x, live=live)
+    assert ffn_in.activation
+    gate, up = _as_functions(ffn_in)
+    (down,) = _as_functions(ffn_out)
+    return x + normalize(gated_ffn(normalize(x, norm), gate, up, down, ffn_in.activation), out_norm)
 
 
 @_differentiable
@@ -87,6 +108,14 @@ def projections(
 
 def embed(weights: Linear, tokens: Int[Array, "*rows"]) -> Float[Array, "*rows width"]:
     return dense(weights.matrices[0][tokens], jnp.float32)
+
+
+def _as_functions(weights: Linear) -> list[Projection]:
+    def project(matrix: Any, bias: Array | None, x: Array) -> Array:
+        return add_bias(_times(x, matrix, weights.dtype), bias)
+
+    biases = weights.biases or [None] * len(weights.matrices)
+    return [functools.partial(project, *pair) for pair in zip(weights.matrices, biases, strict=True)]
 
 
 def _gpu() -> Any:

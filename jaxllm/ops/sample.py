@@ -6,6 +6,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float32, Int32
 
@@ -32,7 +33,18 @@ def sample(
     limit = min(limit or logits.shape[1], logits.shape[1])
     draw = _implementation(backend.sample.name, backend.mesh)
     token, logprob = draw(jnp.asarray(logits), sampling, state, allowed, limit)
+    if sampling.eos_ids is None:
+        logprob = _refuse_minimum(sampling.min_new_tokens, logprob)
     return token, logprob, state.advance(token, sampling)
+
+
+def _refuse_minimum(min_new_tokens: Int32[Array, "batch"], logprob: Float32[Array, "batch"]) -> Float32[Array, "batch"]:
+    """Without end tokens it would have no effect. A traced one cannot raise, so it shows as NaN."""
+    if isinstance(min_new_tokens, Tracer):
+        return jnp.where(min_new_tokens > 0, jnp.nan, logprob)
+    if np.any(np.asarray(min_new_tokens)):
+        raise ValueError("min_new_tokens needs end tokens; give Sampling.create eos_token_id=params.config.eos_ids")
+    return logprob
 
 
 def self_check(name: Implementation, vocab: int) -> None:

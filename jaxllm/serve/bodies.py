@@ -7,9 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from jaxllm.engine.defaults import RANDOM, how_to_drop
 from jaxllm.engine.model import Model
 from jaxllm.engine.prompts import split_prompts, tokenizer_of
-from jaxllm.engine.request import Request
+from jaxllm.engine.request import MAX_TOP_LOGPROBS, Request
 from jaxllm.engine.settings import prepare
-from jaxllm.engine.slots import MAX_TOP_LOGPROBS
 from jaxllm.sampling.bans import BAN_SETTINGS
 from jaxllm.sampling.settings import BIAS_BUCKET
 from jaxllm.serve.errors import ApiError
@@ -123,7 +122,7 @@ class Body(Part):
         # Unlike num_return_sequences, repeated prompts may be greedy. Their seeds are the same either way.
         prompts = [prompt for prompt in self.prompts for _ in range(self.copies)]
         job = prepare(model, prompts, self.scores_prompt, **self._settings(model))
-        if job.searches:
+        if any(request.search for request in job.requests):
             raise ValueError(f"the checkpoint sets num_beams, and the server runs no beams; {how_to_drop('num_beams')}")
         return job.requests
 
@@ -194,8 +193,9 @@ class ChatBody(Body):
             raise ApiError(400, "stop could cut the call that tool_choice asks for; leave one of them out", "stop")
         requests = super()._requests(model)
         if schema:
+            grammar = Grammar(tokenizer_of(model), schema, model.config.vocab, sorted(requests[0].eos_ids))
             for request in requests:
-                request.grammar = Grammar(tokenizer_of(model), schema, model.config.vocab, sorted(request.eos_ids))
+                request.grammar = grammar.fresh()
         return requests
 
     def _settings(self, model: Model) -> dict[str, Any]:

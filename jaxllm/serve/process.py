@@ -3,7 +3,9 @@
 import asyncio
 import socket
 import sys
+import time
 from types import FrameType
+from typing import NamedTuple
 
 import jax
 import uvicorn
@@ -12,6 +14,17 @@ from jaxllm.engine.model import Model
 from jaxllm.serve.app import create_app
 from jaxllm.serve.guards import Guard, is_loopback
 from jaxllm.serve.pump import Pump
+
+STALL_SECONDS = 30  # A client that takes none of its reply for so long is dropped.
+STALL_SECONDS_AT_EXIT = 2
+STALL_CHECK_SECONDS = 0.25
+
+
+class _Backlog(NamedTuple):
+    """The bytes that wait for a client to read, and since when there have been just so many."""
+
+    size: int
+    since: float
 
 
 def run(model: Model, host: str, port: int, api_key: str | None) -> None:
@@ -23,7 +36,7 @@ def run(model: Model, host: str, port: int, api_key: str | None) -> None:
         raise ValueError("the API key is empty or has spaces around it; give another, or leave it out")
     with _listen(host, port) as listener:
         address, port = listener.getsockname()[:2]
-        pump = Pump(model.scheduler)
+        pump = Pump(model.engine)
         app = create_app(model, pump)
         app.add_middleware(Guard, api_key, host if is_loopback(address) else None)
         # No access log: a URL may hold anything.
@@ -56,8 +69,12 @@ class _Server(uvicorn.Server):
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
         self._loop = asyncio.get_running_loop()
-        with self._pump.running():  # The pump calls into the loop, so it must end first.
-            await super().serve(sockets)
+        watcher = asyncio.create_task(self._drop_stalled_readers())
+        try:
+            with self._pump.running():  # The pump calls into the loop, so it must end first.
+                await super().serve(sockets)
+        finally:
+            watcher.cancel()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -72,3 +89,18 @@ class _Server(uvicorn.Server):
     def _hang_up(self) -> None:
         for connection in list(self.server_state.connections):
             connection.transport.abort()
+
+    async def _drop_stalled_readers(self) -> None:
+        """A timeout on `send` would not do: closing a connection also waits until its client has read everything."""
+        backlogs: dict[asyncio.Transport, _Backlog] = {}
+        while True:
+            await asyncio.sleep(STALL_CHECK_SECONDS)
+            now = time.monotonic()
+            patience = STALL_SECONDS_AT_EXIT if self.should_exit else STALL_SECONDS
+            earlier, backlogs = backlogs, {}
+            for transport in [connection.transport for connection in self.server_state.connections]:
+                size = transport.get_write_buffer_size()
+                is_stuck = size > 0 and transport in earlier and earlier[transport].size == size
+                backlogs[transport] = earlier[transport] if is_stuck else _Backlog(size, now)
+                if now - backlogs[transport].since > patience:
+                    transport.abort()

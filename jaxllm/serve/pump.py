@@ -1,4 +1,4 @@
-"""The thread that drives the scheduler, and the way that its results reach the event loop."""
+"""The thread that keeps the engine running, and the way that its results reach the event loop."""
 
 import asyncio
 import threading
@@ -10,12 +10,13 @@ from typing import Any
 
 from starlette.requests import ClientDisconnect
 
+from jaxllm.engine.engine import Engine
 from jaxllm.engine.request import Request
 from jaxllm.engine.results import Piece
-from jaxllm.engine.scheduler import Scheduler
-from jaxllm.serve.errors import ApiError
+from jaxllm.serve.errors import ApiError, reported
+from jaxllm.text.grammar import GrammarError
 
-MAX_QUEUE = 256  # Sequences that may wait for a slot.
+MAX_QUEUE = 256  # Sequences that may wait for a place in the batch.
 GATHER_SECONDS = 0.05
 
 News = dict[Request, list[Piece]]
@@ -24,9 +25,10 @@ News = dict[Request, list[Piece]]
 class Pump:
     """The public methods run on the event loop."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        self.scheduler = scheduler
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
         self.sequences = 0  # Accepted and not yet answered.
+        self._submitted: set[Request] = set()  # Someone is waiting for each of these.
         self._work = threading.Event()
         self._closing = False
 
@@ -45,7 +47,7 @@ class Pump:
     def room_for(self, sequences: int) -> Iterator[None]:
         if sequences > MAX_QUEUE:
             raise ApiError(400, f"the request asks for {sequences} choices; split it into ones of {MAX_QUEUE} at most")
-        if self.sequences + sequences > self.scheduler.max_batch + MAX_QUEUE:
+        if self.sequences + sequences > self.engine.max_batch + MAX_QUEUE:
             raise ApiError(429, f"the queue of {MAX_QUEUE} sequences is full; try again soon", code="queue_full")
         self.sequences += sequences
         try:
@@ -72,7 +74,8 @@ class Pump:
         for request in requests:
             request.streamed, request.on_progress = streamed, partial(wake, request)
         hung_up.add_done_callback(cancel)  # Also while this generator is suspended, behind a slow reader.
-        self.scheduler.submit(requests)
+        self._submitted.update(requests)
+        self.engine.submit(requests)
         self._work.set()
         try:
             while given:
@@ -85,34 +88,38 @@ class Pump:
                     await progress.wait()
         finally:
             cancel()
+            self._submitted.difference_update(requests)
 
     def _drive(self) -> None:
-        scheduler = self.scheduler
         while not self._closing:
             self._work.wait()
             self._work.clear()
             self._gather()
             try:
-                scheduler.run_until(lambda: self._closing or scheduler.idle)
-            except BaseException as error:  # Such as a panic in a Rust library. Nobody may be left waiting.
-                for request in list(scheduler.waiting):
-                    request.fail(RuntimeError(type(error).__name__).with_traceback(error.__traceback__))
-                    if request.on_progress:
-                        request.on_progress()
+                self.engine.run_until(lambda: self._closing or self.engine.idle)
+            except BaseException as error:  # The engine could not tell whose fault it was.
+                self._fail_all(reported(error))
+
+    def _fail_all(self, error: ApiError) -> None:
+        for request in self._submitted.copy():
+            request.fail(error)
+            request.report_progress()
 
     def _gather(self) -> None:
         """Requests that arrived together are prefilled together. A lone one does not wait."""
-        scheduler, deadline = self.scheduler, time.monotonic() + GATHER_SECONDS
-        while 0 < len(scheduler.waiting) < min(self.sequences, scheduler.max_batch) and time.monotonic() < deadline:
+        expected, deadline = min(self.sequences, self.engine.max_batch), time.monotonic() + GATHER_SECONDS
+        while 0 < len(self.engine.arrivals) < expected and time.monotonic() < deadline:
             time.sleep(0.001)
+            expected = min(self.sequences, self.engine.max_batch)
 
 
 def _take(given: dict[Request, int], streamed: bool) -> News:
     news = {}
     for request, count in list(given.items()):
+        if isinstance(request.error, GrammarError):
+            raise ApiError(400, str(request.error))
         if request.error:
-            the_schemas_fault = request.grammar and type(request.error) is ValueError and "JSON" in str(request.error)
-            raise ApiError(400, str(request.error)) if the_schemas_fault else request.error
+            raise reported(request.error)
         if (streamed or request.finished) and (pieces := request.pieces[count:]):
             news[request] = pieces
             given[request] += len(pieces)

@@ -116,7 +116,7 @@ class CompletionReply(Reply):
 
     def _prompt_rows(self, request: Request) -> Iterator[tuple]:
         text, at, offset = self._prompts[request].encode(), 0, 0
-        for token, score in zip(request.prompt, [None, *request.scores], strict=False):
+        for token, score in zip(request.prompt, [None, *(request.scores or ())], strict=False):
             piece = self._tokenizer.piece(token)
             best = [score[2:]] if score and request.top_logprobs else []
             yield self._row(token, score[0], best, offset) if score else (_spelled(piece), None, None, 0)

@@ -1,5 +1,6 @@
 """Which tokens keep a reply on the way to JSON that a schema accepts. llguidance does the parsing."""
 
+import copy
 import json
 import re
 import threading
@@ -20,6 +21,10 @@ _vocabularies: WeakKeyDictionary[Tokenizer, Any] = WeakKeyDictionary()
 _building = threading.Lock()
 
 
+class GrammarError(ValueError):
+    """The schema is at fault, and not the model or the engine."""
+
+
 class Grammar:
     """The state of one reply under a JSON schema."""
 
@@ -32,8 +37,13 @@ class Grammar:
         self._text = _bits(slice(min(tokenizer.size, vocab)), vocab) & ~self._end
         limits = llguidance.LLParserLimits(verbose_errors=False)
         self._matcher = llguidance.LLMatcher(_vocabulary(tokenizer), _lark(schema), log_level=0, limits=limits)
+        self._start = self._matcher  # Replies share it until their first tokens, so those that wait cost nothing.
         self._matcher.compute_bitmask()  # Some schemas that nothing satisfies fail only here.
         self._check("the JSON schema is invalid or not supported")
+
+    def fresh(self) -> "Grammar":
+        """For one more reply, of a grammar that has seen no token. The schema is not compiled again."""
+        return copy.copy(self)
 
     def fill(self, mask_row: UInt32[np.ndarray, " words"]) -> None:
         """Sets bit `i % 32` of word `i // 32` if token i may come next, and clears it otherwise."""
@@ -44,10 +54,12 @@ class Grammar:
         if self._matcher.is_accepting():
             mask_row |= self._end
         elif not mask_row.any():
-            raise ValueError("no token of this model continues the JSON; loosen the schema or change the end tokens")
+            raise GrammarError("no token of this model continues the JSON; loosen the schema or change the end tokens")
 
     def advance(self, token: int) -> None:
         if token not in self._eos_ids:
+            if self._matcher is self._start:
+                self._matcher = self._start.deep_copy()
             self._matcher.consume_token(int(token))
             self._check(f"the JSON schema does not allow token {token} here")
 
@@ -55,7 +67,7 @@ class Grammar:
         if self._matcher.is_error():
             reason = self._matcher.get_error().strip().partition("\n")[0].rpartition("compile JSON schema: ")[2]
             reason = re.sub("Enable 'coerce_one_of'.*", "Use anyOf", reason)  # Not an option that users have.
-            raise ValueError(f"{problem}: {reason}")
+            raise GrammarError(f"{problem}: {reason}")
 
 
 def _lark(schema: dict[str, Any]) -> str:

@@ -4,7 +4,7 @@ import jax
 from flax import struct
 from jaxtyping import Array, Float
 
-from jaxllm.config import Activation, FloatType, NormKind, Rope
+from jaxllm.config import Activation, FloatType, NormKind
 from jaxllm.weights.banded import Banded
 from jaxllm.weights.quantized import Matrix
 from jaxllm.weights.tiled import Tiled
@@ -38,17 +38,12 @@ class Linear(struct.PyTreeNode):
 
 
 class Heads(struct.PyTreeNode):
-    """What one layer's attention does to its heads."""
+    """The weights that attention applies to its heads."""
 
-    q_norm: Norm | None
-    k_norm: Norm | None
-    query_scale: Float[Array, " dim"] | None
-    dim: int = struct.field(pytree_node=False)
-    scale: float = struct.field(pytree_node=False)
-    rope: Rope | None = struct.field(pytree_node=False, default=None)
-    window: int | None = struct.field(pytree_node=False, default=None)
-    cap: float | None = struct.field(pytree_node=False, default=None)
-    dtype: FloatType = struct.field(pytree_node=False, default="float32")
+    q_norm: Norm | None = None
+    k_norm: Norm | None = None
+    query_scale: Float[Array, " dim"] | None = None
+    sinks: Float[Array, " heads"] | None = None
 
     def query_gains(self) -> Float[Array, " dim"]:
         assert self.query_scale is not None

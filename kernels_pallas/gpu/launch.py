@@ -67,7 +67,9 @@ def swizzled(*shape: int, dtype: Any) -> Any:
 
 
 def warp_layout(size: int) -> Any:
-    """For a vector too short for 128 threads: each of the four warps holds all of it."""
-    run = math.gcd(size // 32, 4)
-    tiling = plgpu.Tiling(((32 * run,), (run,)))
-    return plgpu.Layout.TILED(tiling, warp_dims=(plgpu.Replicated(4),), lane_dims=(-2,), vector_dim=-1)
+    """For a vector too short for 128 threads: each warp holds all of it, several times unless 32 divides its size."""
+    lanes = math.gcd(size, 32)
+    run = math.gcd(size // lanes, 4)
+    tiling = plgpu.Tiling(((lanes * run,), (run,)))
+    lane_dims = (-2,) if lanes == 32 else (plgpu.Replicated(32 // lanes), -2)
+    return plgpu.Layout.TILED(tiling, warp_dims=(plgpu.Replicated(4),), lane_dims=lane_dims, vector_dim=-1)

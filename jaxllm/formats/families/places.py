@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from jaxllm.config import Config
 from jaxllm.formats.families import FAMILIES
-from jaxllm.model.params import Spec, specs
+from jaxllm.model.params import specs
+from jaxllm.model.weights import Spec
 
 
 @dataclass(frozen=True)

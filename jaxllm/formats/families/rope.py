@@ -59,6 +59,11 @@ def _plain(settings: Fields, plain: Frequencies) -> Rope:
     return _rope(plain)
 
 
+def _dynamic(settings: Fields, plain: Frequencies) -> Rope:
+    """Past `max_position_embeddings` each length has frequencies of its own. That is where the context ends."""
+    return Rope(_rope(plain).frequencies, max_length=settings.size("max_position_embeddings"))
+
+
 def _linear(settings: Fields, plain: Frequencies) -> Rope:
     return _rope(plain / settings.number("factor"))
 
@@ -99,10 +104,9 @@ def _longrope(settings: Fields, plain: Frequencies) -> Rope:
     return Rope(short, settings.number("attention_factor", scale), long, _original(settings))
 
 
-# Dynamic scaling starts past `max_position_embeddings`, which is where the context ends.
 SCALINGS = {
     "default": _plain,
-    "dynamic": _plain,
+    "dynamic": _dynamic,
     "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,

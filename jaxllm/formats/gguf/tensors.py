@@ -10,7 +10,8 @@ from jaxllm.formats.checkpoint import FLOATS
 from jaxllm.formats.gguf.blocks import CONVERTERS, read_floats, read_quantized
 from jaxllm.formats.gguf.header import Tensor
 from jaxllm.formats.gguf.metadata import ROPE_TENSORS
-from jaxllm.model.params import Spec, specs
+from jaxllm.model.params import specs
+from jaxllm.model.weights import Spec
 from jaxllm.weights.quantize import bits_for
 
 NAMES = {

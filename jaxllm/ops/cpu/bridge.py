@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,10 +9,11 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
+from jaxllm.host import cores
 from jaxllm.ops.cpu import host, native
 from jaxllm.ops.cpu.structs import BOARD, COUNT, COUNTED, SEAT, Struct
 
-THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+THREADS = cores()
 
 Shaped = tuple[Any, tuple[int, ...]]  # An array, or None where it is optional, and the shape that it must have.
 
@@ -24,7 +24,7 @@ def call(
     struct: Struct,
     scalars: Mapping[str, Any],
     inputs: Mapping[str, Shaped],
-    outputs: Mapping[str, tuple[int, ...]],
+    outputs: Mapping[str, tuple[int, ...] | jax.ShapeDtypeStruct],
     updated: tuple[str, ...] = (),
 ) -> dict[str, Array]:
     """Run `main` on a struct of these fields. It gives the outputs, scratch space among them, and the updated inputs.
@@ -40,7 +40,8 @@ def call(
         field: jax.ShapeDtypeStruct(arrays[field].shape, arrays[field].dtype) for field in updated if field in arrays
     }
     aliases = {list(arrays).index(field): index for index, field in enumerate(results)}
-    results |= {field: jax.ShapeDtypeStruct(shape, struct.fields[field][:-1]) for field, shape in outputs.items()}
+    for field, shape in outputs.items():  # A field of type void needs its type given too.
+        results[field] = jax.ShapeDtypeStruct(shape, struct.fields[field][:-1]) if isinstance(shape, tuple) else shape
     image = np.zeros(1, struct.dtype)
     for field, value in {"threads": THREADS, **scalars}.items():
         image[field] = value

@@ -30,6 +30,7 @@ def linear(
     activation: Activation | None = None,
     gated: bool = False,
     residual: Float[Array, "*rows outputs"] | None = None,
+    out_norm: Norm | None = None,
 ) -> Float[Array, "*rows outputs"]:
     batch, (*stack, joined, inputs) = x.shape[:-1], matrix.shape
     rows, outputs = math.prod(batch), joined // (1 + gated)
@@ -59,11 +60,14 @@ def linear(
         **facts,
         **{f"{name}_bytes": part.shape[-2] * LANES * part.dtype.itemsize for name, part in parts.items()},
         **norm_scalars(norm),
+        **norm_scalars(out_norm, "out_"),
     }
     operands = {
         "x": (x.astype(jnp.float32), (*batch, inputs)),
         "norm_scale": (norm and norm.scale, (inputs,)),
         "norm_bias": (norm and norm.bias, (inputs,)),
+        "out_norm_scale": (out_norm and out_norm.scale, (outputs,)),
+        "out_norm_bias": (out_norm and out_norm.bias, (outputs,)),
         "bias": (bias, (joined,)),
         "residual": (residual, (*batch, outputs)),
         "live": (live, batch),
@@ -77,8 +81,11 @@ def linear(
     return bridge.call(name, _main(product, block_rows), LINEAR, scalars, operands, results)["out"]
 
 
-def norm_scalars(norm: Norm | None) -> dict[str, float]:
-    return {"norm": NORMS.index(norm.kind), "epsilon": norm.epsilon, "norm_offset": norm.offset} if norm else {}
+def norm_scalars(norm: Norm | None, prefix: str = "") -> dict[str, float]:
+    if norm is None:
+        return {}
+    fields = {"norm": NORMS.index(norm.kind), "epsilon": norm.epsilon, "norm_offset": norm.offset}
+    return {prefix + name: value for name, value in fields.items()}
 
 
 def _product(matrix: Tiled, dtype: str) -> tuple[str, tuple[Any, ...], dict[str, int]]:
@@ -105,6 +112,5 @@ def _product(matrix: Tiled, dtype: str) -> tuple[str, tuple[Any, ...], dict[str,
 def _main(product: tuple[Any, ...], block_rows: int) -> int:
     products = {f"product_{rows}": native.link(*product, min(rows, block_rows)) for rows in (1, 2, 4, 8)}
     multiply = native.link("linear.multiply", **products)
-    return native.link(
-        "linear.main", parallel=bridge.parallel(), prepare=native.link("activations.prepare"), multiply=multiply
-    )
+    stages = {"prepare": native.link("activations.prepare"), "norm_results": native.link("linear.norm_results")}
+    return native.link("linear.main", parallel=bridge.parallel(), multiply=multiply, **stages)

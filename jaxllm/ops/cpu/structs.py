@@ -66,27 +66,28 @@ PRODUCT = Struct(
 
 LINEAR = Struct(
     **_CALL,
-    **_each("float32*", "x norm_scale norm_bias bias residual out"),
+    **_each("float32*", "x norm_scale norm_bias out_norm_scale out_norm_bias bias residual out"),
     **_each("void*", "weights scales group_scales mins group_mins"),
     live="bool*",
     experts="int32*",
     prepared="uint32*",
     **_each("int64", "rows inputs outputs tiles expert_count depth zero group form stride norm activation gated"),
     **_each("int64", "weights_bytes scales_bytes group_scales_bytes mins_bytes group_mins_bytes block_rows"),
-    **_each("float32", "epsilon norm_offset"),
+    out_norm="int64",
+    **_each("float32", "epsilon norm_offset out_epsilon out_norm_offset"),
     **_each("int64", "live_rows task_rows shares"),  # The kernel's own plan.
 )
 
 ATTEND = Struct(
     **_CALL,
-    **_each("float32*", "qkv turns q_norm k_norm gains out queries partials"),
-    **_each("int32*", "starts counts prefixes slots table order"),
+    **_each("float32*", "qkv angles q_norm q_norm_bias k_norm k_norm_bias gains sinks out queries partials"),
+    **_each("int32*", "query_starts query_lengths past_lengths prefix_lengths page_table first_tasks"),
     **_each("void*", "keys values"),
     **_each("uint32*", "key_affine value_affine"),
-    **_each("int64", "batch time heads kv_heads dim pairs slot_count capacity window stored itemsize"),
-    **_each("int64", "norm block_rows partial_count"),
+    **_each("int64", "sequences tokens heads kv_heads dim value_dim pairs pages table_width window stored itemsize"),
+    **_each("int64", "writes norm block_rows partial_count"),
     **_each("float32", "scale cap epsilon norm_offset"),
-    **_each("int64", "token_blocks query_blocks segments"),  # The kernel's own plan.
+    segments="int64",  # The kernel's own plan.
 )
 
 SAMPLE = Struct(
@@ -109,7 +110,8 @@ CHUNK_WORDS = 12  # 32 activations as int8, their scale, two groups' sums times 
 SEGMENT = 256  # Positions that attention handles at a time.
 
 # A block of queries that share a key head, and where one segment's results for them go.
-BLOCK = Struct(call="int64", **_each("int64", "row head first size"), partial="float32*")
+BLOCK = Struct(call="int64", **_each("int64", "sequence head first size"), partial="float32*")
 
 COUNT, COUNTED = Struct(**_CALL, out="int32*"), 64  # The bridge's check of itself, and how many tasks that has.
+RESERVE = Struct(**_CALL, out="void*")
 PEAK = Struct(**_CALL, data="uint32*", out="uint32*", **_each("int64", "tasks steps"))

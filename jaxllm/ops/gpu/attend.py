@@ -1,69 +1,106 @@
-"""`attend` by the GPU kernels."""
+"""`attend` by the GPU kernels: the batch is cut into tiles of queries, each of which reads one sequence's pages."""
 
 import functools
 
 import jax.numpy as jnp
 from jax.custom_batching import sequential_vmap
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
-from jaxllm.cache.kv import LayerCache
-from jaxllm.cache.span import Span
-from jaxllm.layers import rope_turns
-from jaxllm.ops.heads import split_heads
-from jaxllm.weights.nodes import Heads
+from jaxllm.cache.batch import Batch, QueryTiles
+from jaxllm.cache.state import KVPages
+from jaxllm.config import Attention
+from jaxllm.layers import rope_angles
+from jaxllm.ops.heads import Projections, queries, write_cache
+from jaxllm.weights.nodes import Heads, Norm
 from kernels_pallas.gpu import attention
-from kernels_pallas.gpu.heads import write_heads
+from kernels_pallas.gpu import heads as fused
+from kernels_pallas.gpu.tiles import KEYS
 
-FEW_TOKENS = 256  # Up to these, XLA's several launches cost more than the work of turning and writing heads.
+FEW_TOKENS = 256  # Up to these, XLA's several launches cost more than the work of rotating and writing heads.
 
-Projections = list[Float[Array, "batch time _"]]
-Written = tuple[Float[Array, "batch kv_heads rows dim"], LayerCache]  # The queries, grouped, and the new cache.
+Written = tuple[Float[Array, "tiles kv_heads rows dim"], KVPages]  # The queries in their tiles, and the new pages.
 
 
-def reads(span: Span, cache: LayerCache) -> bool:
-    keys = cache[0]
-    is_plain = keys.dtype in ("bfloat16", "float16") and not keys.transposed and span.table is None
-    return is_plain and attention.fits(keys.dim, keys.capacity)
+def reads(config: Attention, pages: KVPages) -> bool:
+    keys = pages.keys
+    is_plain = keys.dtype in ("bfloat16", "float16") and not keys.transposed and keys.data.shape[2] == KEYS
+    return is_plain and attention.fits(config.group, config.head_dim, config.value_dim)
 
 
 def attend(
-    qkv: Projections, heads: Heads, span: Span, cache: LayerCache
-) -> tuple[Float[Array, "batch time heads*dim"], LayerCache]:
-    exists = (span.rows >= 0) & (span.rows < len(cache[0].data))  # A row whose slot does not is padding.
-    spans = jnp.where(exists[None], jnp.stack([span.rows, span.starts, span.counts, span.prefixes]), 0)
-    q, cache = (
-        _write(qkv, heads, span, cache, spans) if _writes(heads, span) else _write_by_xla(qkv, heads, span, cache)
+    qkv: Projections, heads: Heads, config: Attention, batch: Batch, pages: KVPages
+) -> tuple[Float[Array, "tokens heads*value_dim"], KVPages]:
+    size = min(batch.max_query, attention.QUERIES // config.group)
+    tiles = batch.query_tiles(size)
+    write = _write_by_kernel if _fuses(heads, config, batch) else _write_by_xla
+    q, pages = write(qkv, heads, config, batch, pages, tiles, size)
+    spans = attention.Spans(
+        sequence=tiles.sequences,
+        start=(batch.past_lengths - batch.query_starts)[tiles.sequences] + tiles.starts,
+        count=tiles.counts,
+        prefix=jnp.minimum(batch.prefix_lengths, batch.lengths)[tiles.sequences],
     )
-    keys, values = (store.data.view(store.dtype) for store in cache)
-    settings = {"group": qkv[0].size // qkv[1].size, "scale": heads.scale, "cap": heads.cap, "window": heads.window}
-    mixed = attention.attention(q, keys, values, spans, time=span.time, **settings)
-    return mixed.reshape(*q.shape[:2], span.time, -1).swapaxes(1, 2).reshape(qkv[0].shape).astype(jnp.float32), cache
+    keys, values = (store.data.view(store.dtype) for store in pages)
+    sinks = None if heads.sinks is None else heads.sinks.astype(jnp.float32)
+    settings = {"group": config.group, "scale": config.scale, "cap": config.cap, "window": config.window}
+    table = batch.page_table(config.window)
+    mixed = attention.attention(q, keys, values, table, spans, sinks, tile_tokens=size, **settings)
+    mixed = mixed.reshape(len(q), config.kv_heads, size, -1).swapaxes(1, 2).reshape(len(q) * size, -1)
+    if not _is_decoding(batch):
+        mixed = jnp.take(mixed, tiles.place_of_token, axis=0, mode="clip")
+    return mixed.astype(jnp.float32), pages
 
 
-def _writes(heads: Heads, span: Span) -> bool:
-    turns_all = heads.rope is not None and 2 * len(heads.rope.frequencies) == heads.dim
-    is_rms = heads.q_norm is None or (heads.q_norm.kind == "rms" and heads.q_norm.bias is None)
-    is_few = len(span.starts) * span.time <= FEW_TOKENS
-    return turns_all and is_rms and is_few and heads.query_scale is None and heads.dim % 64 == 0
+def _is_decoding(batch: Batch) -> bool:
+    """Token i is then all of tile i, so no launch has to move it there or back."""
+    return batch.max_query == 1 and len(batch.tokens) == len(batch.query_lengths)
 
 
-def _write(qkv: Projections, heads: Heads, span: Span, cache: LayerCache, spans: Int[Array, "4 batch"]) -> Written:
-    assert heads.rope
-    (keys, values), gains, norm = cache, None, {}
-    if heads.q_norm and heads.k_norm:
-        gains = heads.q_norm.scale, heads.k_norm.scale
-        norm = {"gain_offset": heads.q_norm.offset, "epsilon": heads.q_norm.epsilon}
-    # XLA cancels this against the split of a joined projection.
-    joined = jnp.concatenate(qkv, axis=-1).reshape(len(span.starts), span.time, -1, heads.dim)
-    turns = rope_turns(span.positions, heads.rope, span.totals)
-    write = sequential_vmap(functools.partial(write_heads, dtype=jnp.dtype(keys.dtype), **norm))
-    q, new_keys, new_values = write(joined, turns, keys.data, values.data, spans, gains)
-    return q, (keys.replace(data=new_keys), values.replace(data=new_values))
+def _norms(heads: Heads, config: Attention) -> list[Norm | None]:
+    return [heads.q_norm, heads.k_norm] if config.kv_layer is None else [heads.q_norm]
 
 
-def _write_by_xla(qkv: Projections, heads: Heads, span: Span, cache: LayerCache) -> Written:
-    q, k, v = split_heads(qkv, heads, span)
-    batch, time, kv_heads, dim = k.shape
-    q = q.astype(cache[0].dtype).reshape(batch, time, kv_heads, -1).swapaxes(1, 2).reshape(batch, kv_heads, -1, dim)
-    q = jnp.pad(q, ((0, 0), (0, 0), (0, attention.stored_rows(q.shape[2]) - q.shape[2]), (0, 0)))
-    return q, (cache[0].write(k, span), cache[1].write(v, span))
+def _fuses(heads: Heads, config: Attention, batch: Batch) -> bool:
+    """Whether the `heads` kernel can do all that this layer asks for, and is worth it."""
+    norms = _norms(heads, config)
+    are_alike = len({norm and (norm.epsilon, norm.offset) for norm in norms}) == 1
+    are_rms = all(norm.kind == "rms" and norm.bias is None for norm in norms if norm)
+    rope_fits = config.rope is None or fused.fits(len(config.rope.frequencies))
+    return are_alike and are_rms and rope_fits and heads.query_scale is None and len(batch.tokens) <= FEW_TOKENS
+
+
+def _write_by_kernel(
+    qkv: Projections, heads: Heads, config: Attention, batch: Batch, pages: KVPages, tiles: QueryTiles, size: int
+) -> Written:
+    norm = {"gain_offset": heads.q_norm.offset, "epsilon": heads.q_norm.epsilon} if heads.q_norm else {}
+    write = functools.partial(
+        fused.write_heads,
+        tiles=len(tiles.counts),
+        tile_tokens=size,
+        kv_heads=config.kv_heads,
+        group=config.group,
+        dim=config.head_dim,
+        dtype=jnp.dtype(pages.keys.dtype),
+        **norm,
+    )
+    joined = jnp.concatenate(qkv, axis=-1)  # XLA cancels this against the split of a joined projection.
+    angles = config.rope and rope_angles(batch.positions, config.rope, batch.total_lengths)
+    stores = (pages.keys.data, pages.values.data) if config.kv_layer is None else ()
+    targets = fused.Targets(jnp.where(batch.live, tiles.place_of_token, fused.PADDING), batch.slots(config.window))
+    gains = tuple(one.scale.astype(jnp.float32) for one in _norms(heads, config) if one)
+    q, stores = sequential_vmap(write)(joined, angles, stores, targets, gains)
+    if stores:
+        pages = KVPages(*(store.replace(data=data) for store, data in zip(pages, stores, strict=True)))
+    return q, pages
+
+
+def _write_by_xla(
+    qkv: Projections, heads: Heads, config: Attention, batch: Batch, pages: KVPages, tiles: QueryTiles, size: int
+) -> Written:
+    q = queries(qkv, heads, config, batch).astype(pages.keys.dtype)
+    if not _is_decoding(batch):
+        q = jnp.take(q, tiles.starts[:, None] + jnp.arange(size, dtype=jnp.int32)[None], axis=0, mode="clip")
+    rows = size * config.group
+    q = q.reshape(len(q), size, config.kv_heads, -1).swapaxes(1, 2).reshape(len(q), config.kv_heads, rows, -1)
+    q = jnp.pad(q, ((0, 0), (0, 0), (0, attention.stored_rows(rows) - rows), (0, 0)))
+    return q, write_cache(qkv, heads, config, batch, pages) if config.kv_layer is None else pages

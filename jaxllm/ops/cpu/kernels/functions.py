@@ -89,3 +89,9 @@ def normalize(out: Pointer, x: Pointer, size: int, scale: Pointer, kind: int, ep
     for at in range(0, size, LANES):
         centred = load_first(x + at, size - at) - mean
         store_first(out + at, size - at, centred * factor * (load_first(scale + at, size - at) + offset))
+
+
+@inline
+def add_vector(out: Pointer, x: Pointer, size: int) -> None:
+    for at in range(0, size, LANES):
+        store_first(out + at, size - at, load_first(out + at, size - at) + load_first(x + at, size - at))

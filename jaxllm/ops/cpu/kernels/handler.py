@@ -51,3 +51,12 @@ def handler() -> Unit:
         return invoke(api.create_error, struct_of((CREATE_ERROR_SIZE, 0, message, FAILED_PRECONDITION)), 0)
 
     return unit
+
+
+def nothing() -> Unit:
+    """A kernel that leaves its output as XLA allocated it."""
+
+    def unit(_at: int, _: int) -> int:
+        return 0
+
+    return unit

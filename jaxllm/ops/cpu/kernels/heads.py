@@ -1,6 +1,7 @@
-"""The first stage of `attend`: norms and turns the new queries and keys, and writes keys and values to the cache."""
+"""The first stage of `attend`: norms and rotates the new queries and keys, and writes keys and values to the cache."""
 
-from jaxllm.ops.cpu.kernels.functions import bfloat16_bits, normalize
+from jaxllm.config import PAGE
+from jaxllm.ops.cpu.kernels.functions import add_vector, bfloat16_bits, normalize
 from jaxllm.ops.cpu.kernels.memory import (
     Pointer,
     Record,
@@ -33,48 +34,74 @@ from jaxllm.weights.tiled import LANES
 
 call_at = struct_at(ATTEND)
 BFLOAT16, FLOAT16, INT8 = map(FORMS.index, ("bfloat16", "float16", "int8"))
+WRITE_TOKENS = 32  # Of one sequence and key head, in one task.
 
 
 @inline
-def padded_dim(call: Record) -> int:
-    return ceil_div(call.dim, LANES) * LANES
+def padded(dim: int) -> int:
+    return ceil_div(dim, LANES) * LANES
 
 
 @inline
-def slot_of(call: Record, row: int, position: int) -> int:
-    if address(call.table):
-        return min(max(call.table[row * call.capacity + position], 0), call.slot_count - 1)
-    return call.slots[row] if address(call.slots) else row
+def place_of(call: Record, sequence: int, head: int, position: int) -> int:
+    """The index of a position in `[pages, heads, PAGE]`. A wrong table cannot lead outside the cache."""
+    column = min(position // PAGE, call.table_width - 1)
+    page = min(max(call.page_table[sequence * call.table_width + column], 0), call.pages - 1)
+    return (page * call.kv_heads + head) * PAGE + position % PAGE
 
 
 @inline
-def queries_of(call: Record, row: int, head: int) -> Pointer:
+def queries_of(call: Record, sequence: int, head: int) -> Pointer:
     """The queries that read one key head: each token's group of them in turn."""
-    return call.queries + (row * call.kv_heads + head) * call.time * (call.heads // call.kv_heads) * padded_dim(call)
+    first_token = head * call.tokens + call.query_starts[sequence]
+    return call.queries + first_token * (call.heads // call.kv_heads) * padded(call.dim)
+
+
+@inline
+def find_task(call: Record, first_tasks: Pointer, task: int) -> tuple[int, int, int, int]:
+    """A task's sequence and key head, its number among the tasks of that pair, and how many the pair has."""
+    sequence, after = 0, call.sequences
+    while after - sequence > 1:
+        middle = (sequence + after) // 2
+        if first_tasks[middle] <= task:
+            sequence = middle
+        else:
+            after = middle
+    count = (first_tasks[sequence + 1] - first_tasks[sequence]) // call.kv_heads
+    own = task - first_tasks[sequence]
+    return sequence, own // count, own % count, count
 
 
 def write() -> Unit:
     def unit(at: int, task: int) -> int:
         call = call_at(at)
-        dim, padded, group = call.dim, padded_dim(call), call.heads // call.kv_heads
-        key, encoded = stack(padded), address(stack(padded))
-        block, head = task % call.token_blocks, task // call.token_blocks % call.kv_heads
-        row = call.order[task // (call.token_blocks * call.kv_heads)]
-        for token in range(block * LANES, min((block + 1) * LANES, call.counts[row])):
-            qkv = call.qkv + (row * call.time + token) * (call.heads + 2 * call.kv_heads) * dim
-            turns, position = call.turns + (row * call.time + token) * 2 * call.pairs, call.starts[row] + token
+        dim, value_dim, group = call.dim, call.value_dim, call.heads // call.kv_heads
+        qkv_width = call.heads * dim + (call.kv_heads * (dim + value_dim) if call.writes else 0)
+        key, encoded, zeros = stack(padded(dim)), address(stack(padded(dim))), stack(padded(value_dim))
+        for d in range(0, value_dim, LANES):
+            store(zeros + d, full(0, 1))
+        sequence, head, block, _ = find_task(call, call.first_tasks, task)
+        for index in range(block * WRITE_TOKENS, min((block + 1) * WRITE_TOKENS, call.query_lengths[sequence])):
+            token = call.query_starts[sequence] + index
+            qkv, angles = call.qkv + token * qkv_width, call.angles + token * 2 * call.pairs
             for member in range(group):
-                query = queries_of(call, row, head) + (token * group + member) * padded
-                _turn(call, query, qkv + (head * group + member) * dim, call.q_norm, turns)
+                query = queries_of(call, sequence, head) + (index * group + member) * padded(dim)
+                _rotate(call, query, qkv + (head * group + member) * dim, call.q_norm, call.q_norm_bias, angles)
                 for d in range(0, dim, LANES):
                     gain = load_first(call.gains + d, dim - d) if address(call.gains) else full(1, 1)
                     store(query + d, load_first(query + d, dim - d) * gain * call.scale)
-            _turn(call, key, qkv + (call.heads + head) * dim, call.k_norm, turns)
-            place = (slot_of(call, row, position) * call.kv_heads + head) * call.capacity + position
-            value = qkv + (call.heads + call.kv_heads + head) * dim
-            _encode(call, call.values + place * padded * call.itemsize, call.value_affine + place, value)
-            _encode(call, encoded, call.key_affine + place, key)
-            lane = position % LANES
+            if not call.writes:
+                continue
+            _rotate(call, key, qkv + (call.heads + head) * dim, call.k_norm, call.k_norm_bias, angles)
+            value = qkv + ((call.heads + call.kv_heads) * dim + head * value_dim)
+            poison = _nan_unless_finite(value, value_dim)
+            if poison != 0:  # As in `keys_and_values`.
+                key[0], value = poison, zeros
+            place = place_of(call, sequence, head, call.past_lengths[sequence] + index)
+            stored_value = call.values + place * padded(value_dim) * call.itemsize
+            _encode(call, stored_value, call.value_affine + place, value, value_dim)
+            _encode(call, encoded, call.key_affine + place, key, dim)
+            lane = place % LANES
             _scatter(call.keys + ((place - lane) * dim + lane) * call.itemsize, encoded, dim, call.itemsize)
         return 0
 
@@ -82,13 +109,23 @@ def write() -> Unit:
 
 
 @inline
-def _turn(call: Record, out: Pointer, x: Pointer, scale: Pointer, turns: Pointer) -> None:
+def _nan_unless_finite(x: Pointer, size: int) -> float:
+    sums = full(0, 1)
+    for d in range(0, size, LANES):
+        sums += load_first(x + d, size - d) * 2 * 0  # With room to round up.
+    return total(sums)
+
+
+@inline
+def _rotate(call: Record, out: Pointer, x: Pointer, scale: Pointer, bias: Pointer, angles: Pointer) -> None:
     dim, pairs = call.dim, call.pairs
     if address(scale):
         normalize(out, x, dim, scale, call.norm, call.epsilon, call.norm_offset)
         x = out
+    if address(bias):
+        add_vector(out, bias, dim)
     for d in range(0, pairs, LANES):
-        cos, sin = load_first(turns + d, pairs - d), load_first(turns + (pairs + d), pairs - d)
+        cos, sin = load_first(angles + d, pairs - d), load_first(angles + (pairs + d), pairs - d)
         first, second = load_first(x + d, pairs - d), load_first(x + (pairs + d), pairs - d)
         store_first(out + d, pairs - d, first * cos - second * sin)
         store_first(out + (pairs + d), pairs - d, second * cos + first * sin)
@@ -97,8 +134,8 @@ def _turn(call: Record, out: Pointer, x: Pointer, scale: Pointer, turns: Pointer
 
 
 @inline
-def _encode(call: Record, out: int, affine: Pointer, x: Pointer) -> None:
-    dim, zero, scale = call.dim, full(0, 1), full(1, 1)
+def _encode(call: Record, out: int, affine: Pointer, x: Pointer, dim: int) -> None:
+    zero, scale = full(0, 1), full(1, 1)
     if call.stored == INT8:
         high, low, poison = full(x[0], 1), full(x[0], 1), full(0, 1)
         for d in range(0, dim, LANES):

@@ -1,6 +1,6 @@
 """`linear`: sorts the live rows into blocks, then multiplies each block with each tile of its matrix."""
 
-from jaxllm.ops.cpu.kernels.functions import activate
+from jaxllm.ops.cpu.kernels.functions import activate, add_vector, normalize
 from jaxllm.ops.cpu.kernels.memory import (
     Pointer,
     Record,
@@ -68,6 +68,8 @@ def main() -> Unit:
             parallel(call, symbol("prepare"), ceil_div(count, call.task_rows))
             call.shares = min(tasks, ceil_div(call.outputs, LANES))
             parallel(call, symbol("multiply"), panel_count * call.shares)
+            if address(call.out_norm_scale):
+                parallel(call, symbol("norm_results"), ceil_div(count, call.task_rows))
         return 0
 
     return unit
@@ -97,6 +99,24 @@ def multiply() -> Unit:
                     p.ahead += p.ahead_step * p.depth
             for row in range(rows):
                 _finish(call, sums + row * LANES, side_size, order_of(call)[first + row], column * LANES)
+        return 0
+
+    return unit
+
+
+def norm_results() -> Unit:
+    """A norm after the product needs whole rows, so it and the residual are a stage of their own."""
+
+    def unit(at: int, task: int) -> int:
+        call = call_at(at)
+        for index in range(task * call.task_rows, min((task + 1) * call.task_rows, call.live_rows)):
+            first = order_of(call)[index] * call.outputs
+            y = call.out + first
+            normalize(y, y, call.outputs, call.out_norm_scale, call.out_norm, call.out_epsilon, call.out_norm_offset)
+            if address(call.out_norm_bias):
+                add_vector(y, call.out_norm_bias, call.outputs)
+            if address(call.residual):
+                add_vector(y, call.residual + first, call.outputs)
         return 0
 
     return unit
@@ -136,6 +156,6 @@ def _finish(call: Record, sums: Pointer, side_size: int, row: int, first: int) -
     if call.gated:
         up = load(sums + side_size)
         y *= up + load_first(call.bias + (call.outputs + first), count) if address(call.bias) else up
-    if address(call.residual):
+    if address(call.residual) and not address(call.out_norm_scale):
         y += load_first(call.residual + at, count)
     store_first(call.out + at, count, y)

@@ -1,0 +1,22 @@
+"""The arithmetic that a token takes, counted in multiplications."""
+
+import math
+
+from jaxllm.config import Config
+from jaxllm.model.params import specs
+
+
+def layer_products(config: Config) -> int:
+    """In the layers' matrices, of which a token meets only its own experts."""
+    total = 0
+    for name, spec in specs(config).items():
+        if name.startswith("layers.") and len(spec.shape) > 1:
+            ffn = config.layer_configs[int(name.split(".")[1])].ffn
+            total += math.prod(spec.shape[-2:]) * (getattr(ffn, "per_token", 1) if len(spec.shape) == 3 else 1)
+    return total
+
+
+def attention_cost(config: Config) -> float:
+    """What each earlier position adds to a token's arithmetic, as a fraction of `layer_products`."""
+    mixers = [layer.mixer for layer in config.layer_configs if layer.mixer.window is None]
+    return sum(mixer.heads * (mixer.head_dim + mixer.value_dim) for mixer in mixers) / layer_products(config)
