@@ -20,7 +20,7 @@ def sharding(mesh: Mesh, config: Config, axes: Axes, *shapes: Sequence[int]) -> 
         devices = mesh.shape.get(name, 1)
         divides = all(shape[index] % devices == 0 for shape in shapes)
         # A device holds whole heads, and its query heads read either whole key heads of its own or a single one.
-        for mixer in (layer.mixer for layer in config.layer_configs) if axis in ("heads", "kv_heads") else ():
+        for mixer in config.attentions if axis in ("heads", "kv_heads") else ():
             if axis == "kv_heads":
                 divides &= mixer.kv_heads % devices == 0
             else:

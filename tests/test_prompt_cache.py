@@ -16,6 +16,7 @@ from test_engine_memory import CONFIG, PAGE_BYTES, WINDOWED
 
 import jaxllm
 from jaxllm import generate
+from jaxllm.engine.settings import prepare
 
 CHECKPOINTS = Path(__file__).parents[1] / "checkpoints"
 
@@ -119,3 +120,16 @@ def test_two_processes_share_a_folder(tmp_path):
     results += [subprocess.run(one, **options).stdout for one in (shared, [*command, "--seed", "1", prompt])]
     assert len(set(results)) == 1 and b"tokens" in results[0]
     assert {path.suffix for path in tmp_path.iterdir()} == {".kv"}
+
+
+def test_owners_share_no_prefix_in_memory_or_on_disk(tmp_path):
+    def cached(model, owner):
+        (request,) = prepare(model, ids(200), **FREE).requests
+        request.owner = owner
+        model.engine.submit([request])
+        model.engine.run_until(lambda: request.finished)
+        return request.cached_tokens
+
+    first, second = (small.load(CONFIG, backend="auto", prompt_cache=tmp_path) for _ in range(2))
+    assert [cached(first, owner) for owner in ("a", "b", None, "a")] == [0, 0, 0, 199]
+    assert [cached(second, owner) for owner in ("c", "b")] == [0, 192]

@@ -16,7 +16,7 @@ from jaxllm.engine.memory.manager import MemoryConfig
 from jaxllm.engine.scheduler import Scheduler, SchedulerConfig
 from jaxllm.engine.sequence import Page, Sequence
 
-FULL, WINDOW = Group(None, 3), Group(70, 2)
+FULL, WINDOW, STATE = Group(None, 3), Group(70, 2), Group(None, 5, is_recurrent=True)
 
 
 def scheduler(groups=(FULL,), budget=10**6, idle_budget=10**6, **options):
@@ -68,7 +68,7 @@ class Device:
         fed = one.tokens[:known] + (draft or sampled[:-1])
         expected, manager = digests(fed, one.long_rope), self.scheduler.pages
         self.computed += len(fed) - start
-        for index, (group, table) in enumerate(zip(manager.config.groups, one.page_tables, strict=True)):
+        for index, (group, table) in enumerate(zip(manager.config.paged_groups, one.page_tables, strict=True)):
             for position in range(max(start + 1 - (group.window or start + 1), 0), len(fed)):
                 page = Page(index, table[position // PAGE])
                 assert page.number != SPARE_PAGE
@@ -78,6 +78,10 @@ class Device:
                 else:
                     assert manager.holders[page] == 1
                     slots[position % PAGE] = expected[position]
+        if one.state:
+            assert manager.holders[one.state] == 1 and one.state not in manager.tree.node_of
+            assert start == 0 or self.pages[one.state] == [expected[start - 1]]
+            self.pages[one.state] = [expected[-1]]
         return sampled
 
     def drain(self, steps=3000):
@@ -95,8 +99,10 @@ class Device:
         ((FULL, WINDOW), {}),
         ((WINDOW,), {"long_rope_after": 100}),
         ((FULL,), {"prefix_lm": True}),
+        ((FULL, STATE), {}),
+        ((STATE,), {}),
     ],
-    ids=["full", "mixed", "window", "prefix-lm"],
+    ids=["full", "mixed", "window", "prefix-lm", "hybrid", "recurrent"],
 )
 @pytest.mark.parametrize("spare_pages", [0, 4, 100])
 @pytest.mark.parametrize("examples", [12, pytest.param(100, marks=pytest.mark.slow)])
@@ -133,7 +139,7 @@ def test_no_page_leaks_or_has_two_writers_and_nobody_starves(groups, options, sp
         @precondition(lambda self: self.scheduler.running)
         @rule(index=st.integers(0, 9), right=st.integers(0, 9), wrong=st.integers(0, 3))
         def draft(self, index, right, wrong):
-            if (one := self.pick(index)).uncomputed == 1:
+            if (one := self.pick(index)).is_decoding:
                 one.draft = []
                 for _ in range(right):
                     one.draft.append(next_token(one.tokens + one.draft))
@@ -166,6 +172,7 @@ def test_no_page_leaks_or_has_two_writers_and_nobody_starves(groups, options, sp
                 for number in table
                 if number != SPARE_PAGE
             )
+            held.update(one.state for one in self.scheduler.running if one.state)
             assert pages.holders == held
             assert set(pages.idle) == set(pages.tree.node_of) - set(held)
             assert not pages.freed & {*held, *pages.idle}
@@ -194,7 +201,7 @@ def run(*sequences, on=None, **options):
     return device
 
 
-@pytest.mark.parametrize("groups", [(FULL,), (FULL, WINDOW)], ids=["full", "mixed"])
+@pytest.mark.parametrize("groups", [(FULL,), (FULL, WINDOW), (FULL, STATE)], ids=["full", "mixed", "hybrid"])
 def test_what_prompts_share_is_computed_once(groups):
     document = list(range(500))
     assert run(*(sequence(document, 1) for _ in range(16)), groups=groups).computed == 500 + 15
@@ -207,7 +214,7 @@ def test_idle_prefixes_leave_least_recently_used_first_and_from_their_ends():
     device = Device(scheduler(idle_budget=10 * FULL.page_bytes))
     for tokens in first, second, first, third:
         run(sequence(tokens, 1), on=device)
-    cached = [device.scheduler.pages.cached_prefix(sequence([*tokens, 0]))[1] for tokens in (first, second, third)]
+    cached = [device.scheduler.pages.cached_prefix(sequence([*tokens, 0])).length for tokens in (first, second, third)]
     assert cached == [4 * PAGE, 2 * PAGE, 4 * PAGE]
 
 
@@ -247,3 +254,13 @@ def test_a_long_prompt_goes_on_under_a_flood_of_short_ones():
 def test_the_scheduler_needs_no_jax():
     code = "import sys, jaxllm.engine.scheduler; assert 'jax' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_constrained_sequence_samples_one_token_while_the_others_take_a_short_burst():
+    device = Device(scheduler())
+    free, constrained = sequence([1] * 5, 20), sequence([2] * 5, 20)
+    constrained.constrained = True
+    for one in free, constrained:
+        device.scheduler.add(one)
+    device.step()
+    assert [work.draws for work in device.step().work] == [3, 1]

@@ -14,6 +14,7 @@ PerToken = Int[Array, " tokens"]
 PerSequence = Int[Array, " sequences"]
 PageTable = Int[Array, "sequences pages"]  # The page that holds each 64 positions of each sequence.
 FULL = 0  # Stands for the window of layers that have none.
+RECURRENT = -1  # The same for recurrent layers. Their table has each sequence's slot of state in its first column.
 
 
 class Batch(struct.PyTreeNode):
@@ -102,6 +103,10 @@ class Batch(struct.PyTreeNode):
 
     def page_table(self, window: int | None) -> PageTable:
         return self.page_tables[window or FULL]
+
+    @property
+    def state_slots(self) -> PerSequence:
+        return self.page_tables[RECURRENT][:, 0]
 
     def take(self, x: Array, index: Int[Array, "sequences ..."]) -> Array:
         """Pick tokens of `x` for each sequence, by their numbers within its shard."""

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from jaxllm.backend import Backend, CacheType
+from jaxllm.cache.batch import FULL, RECURRENT
 from jaxllm.cache.store import STORED, Store
 from jaxllm.config import PAGE, Config
 from jaxllm.weights.tiled import LANES, tile_count
@@ -28,6 +29,22 @@ class Paged:
     value_dim: int
     window: int | None
 
+    @property
+    def table(self) -> int:
+        return self.window or FULL
+
+
+@dataclass(frozen=True)
+class Recurrent:
+    """Float32 arrays whose size does not grow with the sequence. They cannot be rewound."""
+
+    window: tuple[int, ...]  # The shape of a convolution's last inputs.
+    memory: tuple[int, ...] | None
+
+    @property
+    def table(self) -> int:
+        return RECURRENT
+
 
 @dataclass(frozen=True)
 class SharedWith:
@@ -36,7 +53,7 @@ class SharedWith:
     layer: int
 
 
-State = Paged | SharedWith
+State = Paged | Recurrent | SharedWith
 
 
 class KVPages(NamedTuple):
@@ -44,7 +61,14 @@ class KVPages(NamedTuple):
     values: Store
 
 
-Layers = tuple[KVPages | None, ...]  # None for a layer that keeps nothing of its own.
+class RecurrentState(NamedTuple):
+    """Each array is `[slots, 1, ...]`. The second axis is the one that a mesh splits in pages, so these stay whole."""
+
+    window: Any
+    memory: Any
+
+
+Layers = tuple[KVPages | RecurrentState | None, ...]  # None for a layer that keeps nothing of its own.
 
 
 class Described(Protocol):
@@ -74,8 +98,13 @@ class PageFormat:
             )
         return cls(name, layout or ("tiles" if params.backend.attend.name == "numba" else "tokens"))
 
-    def create(self, state: Paged, pages: int, allocate: Callable[[tuple[int, ...], str], Any]) -> KVPages:
-        """One layer's pages, in arrays from `allocate(shape, dtype)`."""
+    def create(self, state: State, pages: int, allocate: Callable[[tuple[int, ...], str], Any]) -> Any:
+        """One layer's pages, in arrays from `allocate(shape, dtype)`. A recurrent layer's page is a slot of state."""
+        if isinstance(state, SharedWith):
+            return None
+        if isinstance(state, Recurrent):
+            shapes = state.window, state.memory
+            return RecurrentState(*(shape and allocate((pages, 1, *shape), "float32") for shape in shapes))
 
         def store(dim: int, shape: tuple[int, ...]) -> Store:
             data = allocate((pages, state.heads, *shape), STORED[self.dtype])
@@ -87,11 +116,7 @@ class PageFormat:
         keys = store(state.key_dim, (PAGE // LANES, state.key_dim, LANES))
         return KVPages(keys, store(state.value_dim, (PAGE, tile_count(state.value_dim) * LANES)))
 
-    def create_layers(self, params: Described, pages: int, allocate: Callable[[tuple[int, ...], str], Any]) -> Layers:
-        states = params.layer_states
-        return tuple(self.create(state, pages, allocate) if isinstance(state, Paged) else None for state in states)
-
-    def page_bytes(self, state: Paged) -> int:
+    def page_bytes(self, state: State) -> int:
         arrays = jax.tree.leaves(self.create(state, 1, jax.ShapeDtypeStruct))
         return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
 

@@ -196,7 +196,7 @@ def check_length(config: Config, length: int) -> None:
     """Most models run on past their context. These two kinds cannot."""
     if config.positions == "learned" and length > config.context:
         raise ValueError(f"{length} tokens are more than the {config.context} positions that this model has")
-    for rope in (layer.mixer.rope for layer in config.layer_configs):
+    for rope in (mixer.rope for mixer in config.attentions):
         if rope and rope.max_length is not None and length > rope.max_length:
             raise ValueError(
                 f"{length} tokens are more than the {rope.max_length} past which this model's dynamic RoPE rescales, "

@@ -68,7 +68,9 @@ class ModelDrafts(Drafts):
         if known + length > self._engine.max_computed or max(request.tokens) >= self._engine.params.config.vocab:
             return []
         drawn = known - len(request.prompt)
-        draft = Request(request.prompt, request.sampling, drawn + length, tokens=list(request.tokens))
+        draft = Request(
+            request.prompt, request.sampling, drawn + length, tokens=list(request.tokens), owner=request.owner
+        )
         self._engine.submit([draft])
         self._engine.run_until(lambda: draft.finished)
         return list(itertools.takewhile(lambda token: token < self._vocab, draft.generation.tokens[drawn:]))

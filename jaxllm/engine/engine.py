@@ -1,6 +1,7 @@
 """The engine: takes requests through the scheduler and the runner, a step at a time."""
 
 import dataclasses
+import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -26,7 +27,8 @@ from jaxllm.ops import memory
 from jaxllm.ops.tuning import tuning
 from jaxllm.sharding import data_shards
 
-KEPT_FREE_PAGES = 40  # So many free pages keep their memory, which the system would be slow to supply again.
+# Free pages keep their memory up to these limits, since the system would be slow to supply it again.
+KEPT_FREE_PAGES, KEPT_FREE_BYTES = 40, 128 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -161,12 +163,16 @@ class Engine:
             prompt_length=len(request.prompt),
             max_length=len(request.prompt) + request.budget,
             scored_from=request.scored_from,
+            owner=request.owner,
         )
+        sequence.reuse_points |= {request.messages_end} if request.messages_end else set()
+        if self.prompt_cache:  # It keeps whole pages.
+            sequence.reuse_points.add((request.messages_end or len(sequence.tokens) - 1) // PAGE * PAGE)
         self.requests[sequence] = request
         fewest = min(map(len, self.schedulers))
         choices = [scheduler for scheduler in self.schedulers if len(scheduler) == fewest]
         if len(choices) > 1:
-            choices.sort(key=lambda scheduler: -scheduler.pages.tree.match(False, sequence.tokens)[1])
+            choices.sort(key=lambda scheduler: -scheduler.pages.tree.match(sequence.identity, sequence.tokens)[1])
         choices[0].add(sequence)
         if request.search:
             request.search.start(sequence)
@@ -176,8 +182,9 @@ class Engine:
         for sequence in scheduler.batch:
             request = self.requests[sequence]
             awaits_first_piece = request.streamed and not request.pieces
-            sequence.single_steps = bool(request.is_constrained or request.search or awaits_first_piece)
-            if request.drafter and not request.is_constrained and sequence.uncomputed == 1 and not sequence.draft:
+            sequence.single_steps = bool(request.search or awaits_first_piece)
+            sequence.constrained = request.is_constrained
+            if request.drafter and not request.is_constrained and sequence.is_decoding and not sequence.draft:
                 with request.owning_faults():
                     sequence.draft = request.drafter.propose(request, min(scheduler.room(sequence), MAX_DRAWS) - 1)
 
@@ -236,8 +243,9 @@ class Engine:
         for shard, scheduler in enumerate(self.schedulers):
             pages = scheduler.pages
             pages.trim_idle(self.memory.idle_budget)
-            if len(pages.freed) > KEPT_FREE_PAGES:
-                surplus = sorted(pages.freed, key=lambda page: page.number)[KEPT_FREE_PAGES:]  # The lowest go first.
+            freed = sorted(pages.freed, key=lambda page: page.number)  # The lowest are used again first.
+            totals = itertools.accumulate(self.memory.groups[page.group].page_bytes for page in freed[:KEPT_FREE_PAGES])
+            if surplus := freed[sum(total <= KEPT_FREE_BYTES for total in totals) :]:
                 self.runner.pool.give_back(shard, surplus)
                 pages.freed.difference_update(surplus)
 
@@ -257,13 +265,16 @@ class Engine:
             sequence.runs_alone = True
         self._remove_finished()
 
-    def _first_pool_pages(self) -> int:
+    def _first_pool_pages(self) -> list[int]:
         """It follows from totals and not from what is free, so that the programs of an earlier run still fit."""
-        page_bytes, shards = [group.page_bytes for group in self.memory.groups], len(self.schedulers)
+        groups, shards = self.memory.groups, len(self.schedulers)
         total = budget.total_memory(self.params.backend.mesh) // shards
         most = min(total, (self.options.max_cache_bytes or total * shards) // shards)
         if memory.is_lazy(self.params.backend):
-            running = self.max_batch * -(-self.max_context // PAGE) * sum(page_bytes)
-            return min(most, running + self.memory.idle_budget) // min(page_bytes) + 1
-        small_part = bucket(total // 32 // sum(page_bytes))
-        return max(min(self.tuning.first_pool_pages, small_part, most // sum(page_bytes)), 1)
+            running = self.max_batch * sum(
+                group.page_bytes * (2 if group.is_recurrent else -(-self.max_context // PAGE)) for group in groups
+            )
+            return [min(most, running + self.memory.idle_budget) // group.page_bytes + 1 for group in groups]
+        part = min(bucket(total // 32), most) // len(groups)
+        wanted = [4 * self.max_batch if group.is_recurrent else self.tuning.first_pool_pages for group in groups]
+        return [max(min(pages, part // group.page_bytes), 1) for pages, group in zip(wanted, groups, strict=True)]

@@ -109,7 +109,7 @@ def _cache_options(max_bytes: Any, folder: Any, max_folder_bytes: Any) -> CacheO
 
 def _check_memory(checkpoint: Checkpoint, config: Config, mode: str | None, mesh: Mesh | None) -> None:
     """Refuse at once what the system would otherwise kill halfway. One matrix stands for the rest."""
-    sample = checkpoint.read("layers.0.q")
+    sample = checkpoint.read("layers.0.out")
     bits = sample.bits if isinstance(sample, Quantized) else int(mode[3:]) if mode else jnp.finfo(config.dtype).bits
     needed = sum(math.prod(spec.shape) for spec in specs(config).values()) * bits / 8
     needed *= data_shards(mesh)  # Each has a copy.

@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxllm.decoding.steps import check_ids
 from jaxllm.engine.model import Model
+from jaxllm.engine.sequence import shared_length
 from jaxllm.text.messages import checked_messages, text_of
 from jaxllm.text.tokenizer import Tokenizer
 
@@ -46,6 +47,14 @@ def encode(model: Model, prompt: Any, settings: Mapping[str, Any]) -> list[int]:
         names = "tools, continue_final_message and chat_template_kwargs"
         raise ValueError(f"{names} go to the chat template, so the prompt must be messages")
     return fitted(model, token_ids(model, prompt, **arguments))
+
+
+def messages_end(model: Model, prompt: Any, tokens: list[int], settings: Mapping[str, Any]) -> int | None:
+    """Where a recurrent state is worth keeping for a chat's next turn, whose template may rewrite this reply."""
+    if model.engine.memory.state_group is None or not opens_turn(prompt, settings):
+        return None
+    messages = token_ids(model, prompt, **template_arguments(settings) | {"add_generation_prompt": False})
+    return min(shared_length(messages, tokens), len(tokens) - 1)
 
 
 def scored_ids(model: Model, context: Any, text: Any) -> tuple[list[int], int]:

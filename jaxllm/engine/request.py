@@ -43,8 +43,10 @@ class Request:
     grammar: Grammar | None = None
     bans: Bans | None = None
     drafter: Drafter | None = None
+    messages_end: int | None = None  # The tokens of the prompt that a chat's next turn will start with too.
     search: "Search | None" = None
     scored_from: int | None = None  # The first token of the prompt that is to be scored, if any. Never 0.
+    owner: str | None = None  # Prefixes are shared only between requests of one owner.
     streamed: bool = False  # Someone is waiting for the first piece.
     on_progress: Callable[[], None] | None = None  # Called on the engine's thread.
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxllm.cache.batch import FULL
 from jaxllm.config import PAGE
 from jaxllm.decoding.beams import Candidates
 from jaxllm.engine import step
+from jaxllm.engine.memory.budget import table_of
 from jaxllm.engine.memory.manager import MemoryConfig
 from jaxllm.engine.memory.pool import PagePool
 from jaxllm.engine.request import ALL_ALLOWED, MAX_TOP_LOGPROBS, Request
@@ -68,7 +68,7 @@ class Runner:
         self._params, self._tuning = params, tuning
         self._flat = step.FlatParams.of(params)
         self._step = step.compiled_step(**tuning.compiler_options)
-        self._windows = tuple(group.window or FULL for group in memory.groups)
+        self._windows = tuple(table_of(group) for group in memory.groups)
         self._shards = data_shards(params.backend.mesh)
         self._max_rows = max_batch  # On each shard.
         self._max_width = -(-max_length // PAGE)
@@ -87,8 +87,8 @@ class Runner:
     ) -> Launch:
         """Start a step. One that comes `after` a burst that has not been read takes its tokens from the device."""
         work = [one for plan in plans for one in plan.work]
-        tables = [table for one in work for table in one.sequence.page_tables or ()]
-        width = min(bucket(max(map(len, tables)), TABLE_WIDTH, TABLE_FACTOR), self._max_width)
+        longest = max(max(one.start + len(one.tokens) + one.draws, len(one.sequence.tokens)) for one in work)
+        width = min(bucket(-(-longest // PAGE), TABLE_WIDTH, TABLE_FACTOR), self._max_width)
         self._assign_rows(plans, requests, width)
         kind = self._kind(work, requests)
         placed, token_count = self._place(plans, requests, kind)
@@ -98,7 +98,11 @@ class Runner:
         tokens = np.zeros(token_count, np.int32)
         for one in placed:
             rows[one.row] = self._row(one, kind)
-            page_tables[one.row] = one.work.sequence.page_tables or []
+            sequence = one.work.sequence
+            page_tables[one.row] = [
+                *(sequence.page_tables or ()),
+                *([[sequence.state.number]] if sequence.state else ()),
+            ]
             tokens[one.first_token : one.first_token + len(one.work.tokens)] = one.work.tokens
         inputs = StepInputs(
             tokens=after.outputs.last_tokens if after else tokens,  # pyright: ignore[reportArgumentType]

@@ -10,6 +10,7 @@ from jaxllm.engine.memory.manager import MemoryConfig, PageManager, reusable_len
 from jaxllm.engine.sequence import Plan, Sequence, Work, shared_length
 
 WORTH_WAITING = 16  # A prompt waits while another computes so many of its tokens, or more.
+MAX_REPLAYED = 8
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Scheduler:
     def __init__(self, config: SchedulerConfig, memory: MemoryConfig) -> None:
         self.config = config
         self.pages = PageManager(memory)
+        self._is_recurrent = memory.state_group is not None
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # Oldest first. One that was preempted stays here, without pages.
 
@@ -37,6 +39,9 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         sequence.long_rope = self._needs_long_rope(sequence)
+        last = len(sequence.tokens) - 1  # From here the same prompt would carry on, as its other samples do.
+        if last - max(sequence.reuse_points, default=0) >= WORTH_WAITING:
+            sequence.reuse_points.add(last)
         self.waiting.append(sequence)
 
     def admit(self) -> list[Sequence]:
@@ -48,7 +53,7 @@ class Scheduler:
 
     def fork(self, parent: Sequence, token: int) -> Sequence:
         """A sequence that shares the parent's pages and its place in the order, and goes on with `token`."""
-        child = Sequence([*parent.tokens, token], parent.prompt_length, parent.max_length)
+        child = Sequence([*parent.tokens, token], parent.prompt_length, parent.max_length, owner=parent.owner)
         child.single_steps = parent.single_steps
         child.cached_tokens = parent.cached_tokens
         child.runs_alone = parent.runs_alone
@@ -69,8 +74,7 @@ class Scheduler:
         """Forget every page. Running sequences are computed again from their tokens."""
         self.pages = PageManager(self.pages.config)
         for sequence in self.running:
-            sequence.page_tables = None
-            sequence.computed = 0
+            sequence.forget_pages()
 
     @property
     def batch(self) -> list[Sequence]:
@@ -94,9 +98,11 @@ class Scheduler:
         burst, sequences = self.config.burst, [work.sequence for work in plan.work]
         if not sequences or sequences != self.batch or (self.waiting and len(sequences) < self.config.max_batch):
             return None
+        if self._is_recurrent:  # The burst would change the state of a sequence that has ended, which is then kept.
+            return None
         following = Plan(sequences=plan.sequences)
         for sequence, start, tokens, draws in plan.work:
-            is_full_burst = len(tokens) == 1 and draws == burst and not sequence.single_steps
+            is_full_burst = len(tokens) == 1 and draws == burst and not (sequence.single_steps or sequence.constrained)
             if not is_full_burst or self.room(sequence) < 2 * burst:
                 return None
             if not self.pages.reserve(sequence, start + 2 * burst, following.copies):
@@ -109,9 +115,15 @@ class Scheduler:
         for sequence, start, tokens, _ in plan.work:
             if sequence not in sampled:
                 continue
-            was_prefill = start < sequence.prompt_length or sequence.uncomputed > 1
+            was_prefill = start < sequence.prompt_length or not sequence.is_decoding
             # The last token that was sampled is the next step's input, so it has no keys yet.
             sequence.computed = min(start + len(tokens), len(sequence.tokens)) + max(len(sampled[sequence]) - 1, 0)
+            sequence.replayed = 0
+            if sequence.state_before_draft:
+                is_accepted = sequence.computed == start + len(tokens)
+                self.pages.settle_draft(sequence, is_accepted)
+                if not is_accepted:
+                    sequence.computed, sequence.replayed = start, sequence.computed - start
             sequence.tokens += sampled[sequence]
             sequence.draft = []
             if was_prefill:
@@ -147,38 +159,47 @@ class Scheduler:
             return False
         cached = None
         for other in batch:
-            if other.page_tables is None or other.uncomputed <= 1 or other.long_rope != sequence.long_rope:
+            if other.page_tables is None or other.uncomputed <= 1 or other.identity != sequence.identity:
                 continue
             shared = shared_length(other.tokens, sequence.tokens)
             if other.scored_from is None:  # It will leave no scores.
                 shared = min(shared, reusable_length(sequence))
             if shared > other.computed and shared >= WORTH_WAITING:
                 if cached is None:
-                    _, cached = self.pages.cached_prefix(sequence)
+                    cached = self.pages.cached_prefix(sequence).length
                 if shared - cached >= WORTH_WAITING:
-                    other.reuse_points.add(shared)
+                    other.reuse_points.add(shared - 1 if sequence.scored_from else shared)
                     return True
         return False
 
     def _wanted_work(self, sequences: list[Sequence]) -> list[Work]:
         """What each sequence would do if pages were no object. Decoding comes first, and prompts share the rest."""
-        decoding = [sequence for sequence in sequences if sequence.uncomputed == 1]
-        prompts = [sequence for sequence in sequences if sequence.uncomputed > 1]
-        is_burst = not prompts and not any(sequence.draft or sequence.single_steps for sequence in decoding)
-        steps = self.config.burst if is_burst else 1
-        if is_burst and self.waiting:  # A waiting sequence takes the first place that comes free.
-            steps = max(min([steps, *map(self.room, decoding)]), 1)
-
-        work, left = {}, self.config.token_budget - len(decoding)
+        decoding = [sequence for sequence in sequences if sequence.is_decoding]
+        prompts = [sequence for sequence in sequences if not sequence.is_decoding]
+        steps = 1 if prompts else self._burst_steps(decoding)
+        work, left = {}, self.config.token_budget - sum(sequence.uncomputed for sequence in decoding)
         for sequence in decoding:
-            draft = sequence.draft[: max(min(left, self.room(sequence) - 1), 0)]
+            # Replayed tokens pile up while drafts fail, so past a few a step goes without one.
+            most = min(left, self.room(sequence) - 1) if sequence.replayed <= MAX_REPLAYED else 0
+            draft = sequence.draft[: max(most, 0)]
             left -= len(draft)
-            draws = min(len(draft) + steps, self.room(sequence))
-            work[sequence] = Work(sequence, sequence.computed, sequence.tokens[-1:] + draft, draws)
+            draws = min(1 if sequence.constrained else len(draft) + steps, self.room(sequence))
+            work[sequence] = Work(sequence, sequence.computed, sequence.tokens[sequence.computed :] + draft, draws)
         budget = self.config.prefill_budget if decoding else math.inf
         for sequence, count in self._chunks(prompts, left, budget).items():
             work[sequence] = self._prefill(sequence, count)
         return [work[sequence] for sequence in sequences if sequence in work]
+
+    def _burst_steps(self, decoding: list[Sequence]) -> int:
+        if any(one.draft or one.replayed or one.single_steps for one in decoding):
+            return 1
+        steps = self.config.burst
+        if any(one.constrained for one in decoding):
+            # A constrained sequence sits out the rest of a burst, and a short one spares the others most of the host.
+            steps = -(-steps // 3)
+        if self.waiting:  # A waiting sequence takes the first place that comes free.
+            steps = max(min([steps, *map(self.room, decoding)]), 1)
+        return steps
 
     def _chunks(self, prompts: list[Sequence], tokens: int, budget: float) -> dict[Sequence, int]:
         """The oldest prompt is sure of half the step. Then the shortest go first, so that none waits for a long one."""
@@ -203,6 +224,9 @@ class Scheduler:
         return {sequence: count for sequence, count in chunks.items() if count > 0}
 
     def _prefill(self, sequence: Sequence, count: int) -> Work:
+        if self._is_recurrent:  # A state can only be kept between steps.
+            ahead = (point - sequence.computed for point in sequence.reuse_points if point > sequence.computed)
+            count = min([count, *ahead])
         samples = count == sequence.uncomputed and self.room(sequence) > 0
         chunk = sequence.tokens[sequence.computed : sequence.computed + count]
         return Work(sequence, sequence.computed, chunk, draws=1 if samples else 0)
@@ -210,7 +234,10 @@ class Scheduler:
     def _add_work(self, work: Work, plan: Plan) -> None:
         """Reserve pages for the work. Where they are short, do less, and then take them from newer sequences."""
         sequence = work.sequence
-        if self.pages.reserve(sequence, work.start + max(len(work.tokens), work.draws), plan.copies):
+        has_draft = len(work.tokens) > sequence.uncomputed
+        if self.pages.reserve(sequence, work.start + max(len(work.tokens), work.draws), plan.copies) and (
+            not (has_draft and self._is_recurrent) or self.pages.save_state(sequence, plan.copies)
+        ):
             plan.work.append(work)
             return
         rest_of_page = min(PAGE - work.start % PAGE, len(work.tokens), sequence.uncomputed)

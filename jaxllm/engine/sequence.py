@@ -17,22 +17,40 @@ class Sequence:
     prompt_length: int
     max_length: int  # It samples until it has so many tokens.
     scored_from: int | None = None  # The first token of the prompt that is to be scored, if any. Never 0.
+    owner: str | None = None  # It shares prefixes only with sequences of the same owner.
     scores: dict[int, TokenScore] = field(default_factory=dict)  # By position.
 
     draft: list[int] = field(default_factory=list)  # A guess at the next tokens, for the next step to check.
-    single_steps: bool = False  # The host must see each token before the next is sampled.
+    single_steps: bool = False  # Its next token is awaited, so no step that it is in may loop.
+    constrained: bool = False  # The host masks each of its tokens, so it samples one in a step.
     paused: bool = False  # It keeps its pages and takes no part in steps: a beam that waits for the others.
     runs_alone: bool = False  # It could not finish beside others.
 
-    page_tables: list[list[int]] | None = None  # One for each group of layers. None until it starts.
+    page_tables: list[list[int]] | None = None  # One for each group of layers with pages. None until it starts.
+    state: "Page | None" = None  # Of the recurrent layers, after the `computed` tokens.
+    state_before_draft: "Page | None" = None  # To go back to, unless the whole draft is accepted.
+    replayed: int = 0  # Accepted tokens that are computed again, since the state went back.
     computed: int = 0  # Tokens whose keys and values are in its pages.
     cached_tokens: int | None = None  # Tokens that it found computed when it first started.
     long_rope: bool = False  # Whether its keys have LongRoPE's long frequencies.
     reuse_points: set[int] = field(default_factory=set)  # Lengths from which another is likely to carry on.
 
+    def forget_pages(self) -> None:
+        self.page_tables = self.state = self.state_before_draft = None
+        self.computed = self.replayed = 0
+
+    @property
+    def identity(self) -> tuple[str | None, bool]:
+        """What must be equal, apart from the tokens, for two sequences to share a prefix."""
+        return self.owner, self.long_rope
+
     @property
     def uncomputed(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.uncomputed == 1 + self.replayed
 
     @property
     def first_unscored(self) -> int | None:

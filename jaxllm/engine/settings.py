@@ -14,7 +14,7 @@ from jaxllm.engine.beams import Search
 from jaxllm.engine.defaults import applicable_defaults, clash_cure, length_settings, refuse_unsupported
 from jaxllm.engine.drafts import Drafts, ModelDrafts, NgramDrafts
 from jaxllm.engine.model import Model, checked_model
-from jaxllm.engine.prompts import encode, opens_turn, split_prompts, tokenizer_of
+from jaxllm.engine.prompts import encode, messages_end, opens_turn, split_prompts, tokenizer_of
 from jaxllm.engine.request import MAX_TOP_LOGPROBS, Request
 from jaxllm.sampling import Sampling
 from jaxllm.sampling.bans import BAN_SETTINGS, parse_bans, with_banned
@@ -79,11 +79,13 @@ def prepare(model: Model, prompt: Any, scored: bool = False, /, **given: Any) ->
     _check_combination(settings, defaults, greedy=not sampling.temperature.any())
     rows = zip(repeated(encoded), repeated(prompts), budgets, strict=True)
     longest = min(model.max_context, model.engine.max_computed + 1)  # The last token is never computed.
+    ends = [messages_end(model, one, tokens, settings) for one, tokens in zip(prompts, encoded, strict=True)]
     grammar = _grammar(model, settings, sampling)
     for index, (tokens, source, budget) in enumerate(rows):
         row = jax.tree.map(lambda values: values[index : index + 1], sampling)  # noqa: B023
         request = Request(tokens, row, min(budget, longest - len(tokens)), index, bans=bans)
         request.grammar = grammar and grammar.fresh()
+        request.messages_end = ends[index // copies]
         request.scored_from = 1 if scored else None
         requests.append(_equipped(request, model, settings, opens_turn(source, settings)))
     for first in range(0, count, copies) if settings["num_beams"] > 1 else ():

@@ -18,5 +18,5 @@ def layer_products(config: Config) -> int:
 
 def attention_cost(config: Config) -> float:
     """What each earlier position adds to a token's arithmetic, as a fraction of `layer_products`."""
-    mixers = [layer.mixer for layer in config.layer_configs if layer.mixer.window is None]
+    mixers = [mixer for mixer in config.attentions if mixer.window is None]
     return sum(mixer.heads * (mixer.head_dim + mixer.value_dim) for mixer in mixers) / layer_products(config)

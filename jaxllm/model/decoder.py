@@ -13,7 +13,7 @@ from jaxllm.config import Config, LayerConfig
 from jaxllm.layers import Hidden, soft_cap
 from jaxllm.model import feed_forward
 from jaxllm.model.embedding import embed_tokens
-from jaxllm.model.mixers import attention
+from jaxllm.model.mixers import mixer_of
 from jaxllm.model.params import Params
 from jaxllm.model.weights import Layer
 from jaxllm.ops.linear import linear
@@ -66,7 +66,7 @@ def _layer(
     backend: Backend,
 ) -> tuple[Hidden, Any]:
     by_token = functools.partial(constrain, mesh=backend.mesh, config=config, axes=("batch",))
-    x, kept = attention.apply(own.mixer, layer, by_token(x), batch, kept, wanted, backend)
+    x, kept = mixer_of(own.mixer).apply(own.mixer, layer, by_token(x), batch, kept, wanted, backend)
     if own.ffn:
         x = feed_forward.apply(own.ffn, layer, by_token(x), wanted, config, backend.mesh)
     return x, kept

@@ -13,7 +13,7 @@ from jaxllm.backend import Backend
 from jaxllm.cache.state import State
 from jaxllm.config import Config, LayerConfig
 from jaxllm.model import feed_forward
-from jaxllm.model.mixers import attention
+from jaxllm.model.mixers import mixer_of
 from jaxllm.model.weights import Declare, Layer, Spec
 from jaxllm.weights.nodes import Linear, Norm
 from jaxllm.weights.quantized import Matrix
@@ -37,7 +37,7 @@ class Params(struct.PyTreeNode):
         """What each layer keeps between calls."""
         states: list[State] = []
         for layer in self.config.layer_configs:
-            states.append(attention.state(layer.mixer, states))
+            states.append(mixer_of(layer.mixer).state(layer.mixer, states))
         return states
 
 
@@ -49,7 +49,7 @@ def layout(config: Config) -> Params:
         return Layer(
             attention_norm=declare.norm("attention_norm"),
             attention_out_norm=declare.norm("attention_out_norm") if config.sandwich_norms else None,
-            **attention.parameters(own.mixer, declare),
+            **mixer_of(own.mixer).parameters(own.mixer, declare),
             **(feed_forward.parameters(own.ffn, declare) if own.ffn else {}),
         )
 

@@ -6,7 +6,8 @@ from typing import Any
 from flax import struct
 
 from jaxllm.config import Activation, Config
-from jaxllm.weights.nodes import Heads, Linear, Norm
+from jaxllm.weights.experts import ExpertWeights
+from jaxllm.weights.nodes import Convolution, Heads, Linear, Norm, Recurrence
 
 Axis = tuple[str, int]  # Its logical name, from which its sharding follows, and its size.
 
@@ -14,7 +15,7 @@ Axis = tuple[str, int]  # Its logical name, from which its sharding follows, and
 class Layer(struct.PyTreeNode):
     attention_norm: Norm
     qkv: Linear
-    heads: Heads
+    heads: Heads | Recurrence | Convolution  # The mixer's weights between its projections.
     attention_out: Linear
     attention_out_norm: Norm | None = None
 
@@ -23,6 +24,7 @@ class Layer(struct.PyTreeNode):
     ffn_out: Linear | None = None
     ffn_out_norm: Norm | None = None
     router: Linear | None = None
+    experts: ExpertWeights | None = None
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,10 @@ class Declare:
         config, axis = self.config, axis or self.width
         bias = self.tensor(f"{name}_bias", axis) if "norm" in config.biases else None
         return Norm(self.tensor(name, axis), bias, config.norm, config.norm_epsilon, config.norm_offset)
+
+    def convolution(self, taps: int, channels: int, biased: bool = False) -> Convolution:
+        bias = self.tensor("convolution_bias", ("channels", channels)) if biased else None
+        return Convolution(self.tensor("convolution", ("taps", taps * channels)), bias)
 
     def linear(self, *matrices: Any, biased: bool = False, activation: Activation | None = None) -> Linear:
         biases: Any = tuple(Spec(f"{one.name}_bias", one.axes[-2:-1], one.shape[-2:-1]) for one in matrices)

@@ -27,7 +27,7 @@ def attend(
     qkv: Projections, heads: Heads, config: Attention, batch: Batch, pages: KVPages, dtype: FloatType, backend: Backend
 ) -> tuple[Mixed, KVPages]:
     """Write the new keys and values, if there are any, and attend over the cache. Padding gives undefined results."""
-    qkv = _without_gradient(qkv)
+    qkv = without_gradient(qkv)
     if backend.attend.name == "numba" and pages.keys.transposed:
         return cpu.attend(qkv, heads, config, batch, pages)
     if backend.attend.name == "pallas":
@@ -37,7 +37,6 @@ def attend(
             return gpu.attend(qkv, heads, config, batch, pages)
 
     def reference(qkv: Projections, batch: Batch, pages: KVPages) -> tuple[Mixed, KVPages]:
-        batch = batch.replace(shards=1)
         if config.kv_layer is None:
             pages = write_cache(qkv, heads, config, batch, pages)
         return _over_pages(queries(qkv, heads, config, batch), heads, config, batch, pages, dtype), pages
@@ -111,12 +110,12 @@ def _sinks(heads: Heads, q: Float[Array, "rows time heads dim"]) -> Float[Array,
 
 
 @jax.custom_jvp
-def _without_gradient(qkv: list[Array]) -> list[Array]:
+def without_gradient(inputs: Any) -> Any:
     """A cache stores bits, so a gradient through it would silently lack the keys' and values' part."""
-    return qkv
+    return inputs
 
 
-@_without_gradient.defjvp
+@without_gradient.defjvp
 def _refuse(*_: Any) -> Any:
     raise ValueError(
         "no gradient flows through a KV cache; give prefill, decode and generate_tokens "

@@ -72,7 +72,7 @@ def cases(config: Config) -> dict[str, Case]:
     random = _Random(config)
     found = {}
     # Layers that read another's cache are alike, whichever it is.
-    mixers = [dataclasses.replace(one.mixer, kv_layer=one.mixer.kv_layer and 0) for one in config.layer_configs]
+    mixers = [dataclasses.replace(mixer, kv_layer=mixer.kv_layer and 0) for mixer in config.attentions]
     for mixer in dict.fromkeys(mixers):
         name = f"attention in layer {mixers.index(mixer)}"
         found[f"{name}, decoding"] = _attention_case(random, mixer, [1, 1])
@@ -98,13 +98,13 @@ def cases(config: Config) -> dict[str, Case]:
 def _products(config: Config) -> list[Product]:
     width, biases, adds = config.width, config.biases, not config.sandwich_norms
     products = []
-    for layer in config.layer_configs:
-        mixer, ffn = layer.mixer, layer.ffn
+    for mixer in config.attentions:
         kv = mixer.kv_heads * (mixer.head_dim + mixer.value_dim) if mixer.kv_layer is None else 0
         products += [
             Product("q", mixer.heads * mixer.head_dim + kv, width, normed=True, biased="qkv" in biases),
             Product("out", width, mixer.heads * mixer.value_dim, biased="attention_out" in biases, residual=adds),
         ]
+    for ffn in (layer.ffn for layer in config.layer_configs):
         if isinstance(ffn, Experts):
             products.append(Product("router", ffn.count, width, normed=True))
         if ffn:

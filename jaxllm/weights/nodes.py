@@ -1,5 +1,8 @@
 """The nodes of the parameter tree: weights that an op takes together."""
 
+import math
+from typing import NamedTuple
+
 import jax
 from flax import struct
 from jaxtyping import Array, Float
@@ -48,3 +51,31 @@ class Heads(struct.PyTreeNode):
     def query_gains(self) -> Float[Array, " dim"]:
         assert self.query_scale is not None
         return jax.nn.softplus(self.query_scale)
+
+
+class Convolution(struct.PyTreeNode):
+    """Each channel has its own. `taps` has all channels' weights for the oldest token first, and the newest last."""
+
+    taps: Float[Array, " taps*channels"]
+    bias: Float[Array, " channels"] | None = None
+
+
+class Recurrence(struct.PyTreeNode):
+    """The weights between a recurrent mixer's projections."""
+
+    convolution: Convolution
+    log_rate: Float[Array, " heads"]
+    time_step_bias: Float[Array, " heads"]
+    skip: Float[Array, " heads"] | None = None
+    norm: Norm | None = None  # Of each head's result.
+    joint_norm: Norm | None = None  # Of all heads' results together.
+
+
+class Rule(NamedTuple):
+    """How `recur` writes and reads its memory."""
+
+    key_heads: int
+    key_dim: int
+    is_delta: bool  # The delta rule. Keys then have length 1, and queries `key_dim ** -0.5`.
+    min_time_step: float = 0.0
+    max_time_step: float = math.inf

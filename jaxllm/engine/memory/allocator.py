@@ -14,6 +14,7 @@ class Group:
 
     window: int | None
     page_bytes: int  # Over all of its layers, and all devices that hold a part or a copy.
+    is_recurrent: bool = False  # A page is then the layers' state after some tokens, and a sequence has just one.
 
     def first_column(self, position: int) -> int:
         """The first column of a page table that a token at this position reads."""

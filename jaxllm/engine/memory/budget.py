@@ -5,7 +5,8 @@ from collections import Counter
 import jax
 from jax.sharding import Mesh
 
-from jaxllm.cache.state import Paged, PageFormat
+from jaxllm.cache.batch import FULL, RECURRENT
+from jaxllm.cache.state import Paged, PageFormat, SharedWith
 from jaxllm.engine.memory.allocator import Group
 from jaxllm.host import free_memory, host_memory
 from jaxllm.model.params import Params
@@ -40,14 +41,25 @@ def idle_memory() -> int:
 
 
 def page_groups(params: Params) -> tuple[Group, ...]:
-    """One group for each window. A page is on one data shard, and whole on each of its devices unless heads divide."""
-    mesh, page_format, copies = params.backend.mesh, PageFormat.of(params), 1
-    if mesh and not sharding(mesh, params.config, ["kv_heads"]).spec:
-        copies = mesh.size // data_shards(mesh)
-    page_bytes: Counter[int | None] = Counter()
-    for state, layers in Counter(state for state in params.layer_states if isinstance(state, Paged)).items():
-        page_bytes[state.window] += layers * copies * page_format.page_bytes(state)
-    return tuple(Group(window, size) for window, size in page_bytes.items())
+    """One group for each window, and last one for recurrent layers.
+
+    A page is on one data shard, and whole on each of its devices unless heads divide.
+    """
+    mesh, page_format = params.backend.mesh, PageFormat.of(params)
+    devices = mesh.size // data_shards(mesh) if mesh else 1
+    heads_divide = mesh is not None and bool(sharding(mesh, params.config, ["kv_heads"]).spec)
+    page_bytes: Counter[int] = Counter()
+    for state, layers in Counter(params.layer_states).items():
+        if not isinstance(state, SharedWith):
+            copies = 1 if heads_divide and isinstance(state, Paged) else devices
+            page_bytes[state.table] += layers * copies * page_format.page_bytes(state)
+    tables = sorted(page_bytes, key=lambda table: table == RECURRENT)
+    return tuple(Group(table if table > 0 else None, page_bytes[table], table == RECURRENT) for table in tables)
+
+
+def table_of(group: Group) -> int:
+    """Its key in a batch's page tables."""
+    return RECURRENT if group.is_recurrent else group.window or FULL
 
 
 def _device_stats() -> dict[str, int]:

@@ -55,33 +55,37 @@ class PromptCache:
         """Bring into the prefix tree what the disk has of a sequence, if that is more than the tree has."""
         if not pages.config.reuses_prefixes:
             return
-        path, in_memory = pages.cached_prefix(sequence)
+        in_memory, path, *_ = pages.cached_prefix(sequence)
         digests = self._digests(sequence, reusable_length(sequence), len(pages.config.groups))
 
         def has_page(group: int, column: int) -> bool:
-            in_tree = column < in_memory // PAGE and group in path[column].pages
+            in_tree = column < min(in_memory // PAGE, len(path)) and group in path[column].pages
             return in_tree or os.path.exists(self._path(digests[column][group]))
 
         def fill(columns: dict[Page, int]) -> list[Page]:
             grow()
             return self._load({page: digests[column][page.group] for page, column in columns.items()}, shard, pool)
 
-        if (length := pages.usable_length(len(digests) * PAGE, has_page)) > in_memory:
+        length, state_group = pages.usable_length(len(digests) * PAGE, has_page), pages.config.state_group
+        while length and state_group is not None and not has_page(state_group, length // PAGE - 1):
+            length = pages.usable_length(length - PAGE, has_page)
+        if length > in_memory:
             pages.import_prefix(sequence, length, fill)
             self._touch(digests)
 
     def save(self, sequence: Sequence, pages: PageManager, shard: int, pool: PagePool) -> None:
         """Write the full pages of a sequence that the prefix tree keeps and the disk lacks."""
-        path, length = pages.tree.match(sequence.long_rope, sequence.tokens[: sequence.computed])
-        column_bytes = sum(group.page_bytes for group in pages.config.groups if not group.window) + HEADER.size
+        path, length = pages.tree.match(sequence.identity, sequence.tokens[: sequence.computed])
+        column_bytes = sum(group.page_bytes for group in pages.config.paged_groups if not group.window) + HEADER.size
         length = min(length, self._max_bytes // column_bytes * PAGE)  # Later pages would be evicted at once.
         digests = self._digests(sequence, length, len(pages.config.groups))
-        missing = {
-            page: own[group]
-            for node, own in zip(path, digests, strict=False)
-            for group, page in node.pages.items()
-            if not os.path.exists(self._path(own[group]))
+        kept = {
+            page: own[group] for node, own in zip(path, digests, strict=False) for group, page in node.pages.items()
         }
+        if pages.config.state_group is not None:  # A state's digest is that of the page which ends where it is.
+            states = pages.tree.states(sequence.identity, sequence.tokens[:length])
+            kept |= {page: digests[at // PAGE - 1][page.group] for at, page in states.items() if at % PAGE == 0}
+        missing = {page: digest for page, digest in kept.items() if not os.path.exists(self._path(digest))}
         for group, chunk in _in_calls(missing):
             parts = pool.read(shard, group, [page.number for page in chunk])
             for row, page in enumerate(chunk):
@@ -158,6 +162,8 @@ class PromptCache:
     def _digests(self, sequence: Sequence, length: int, groups: int) -> list[list[bytes]]:
         """For each full page of the first `length` tokens, a digest for each group."""
         prefix, digests = hashlib.sha256(self._model + bytes([sequence.long_rope])), []
+        if sequence.owner is not None:  # As a model of its own, so that no tokens of anyone else's give these digests.
+            prefix = hashlib.sha256(hashlib.sha256(prefix.digest() + sequence.owner.encode()).digest() + b"owner")
         tokens = np.array(sequence.tokens[: length // PAGE * PAGE], "<i4").reshape(-1, PAGE)
         for page in tokens:
             prefix.update(page.data)

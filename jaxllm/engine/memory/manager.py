@@ -4,6 +4,8 @@ import bisect
 from collections import Counter, OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 from jaxllm.config import PAGE, SPARE_PAGE
 from jaxllm.engine.memory.allocator import Group, PageAllocator
@@ -24,11 +26,20 @@ class MemoryConfig:
     idle_partial_pages: int  # Each of these takes a page's memory and spares few tokens.
     reuses_prefixes: bool = True
 
+    @cached_property
+    def paged_groups(self) -> list[Group]:
+        return [group for group in self.groups if not group.is_recurrent]
+
+    @cached_property
+    def state_group(self) -> int | None:
+        """The group of the recurrent layers, which comes last."""
+        return len(self.groups) - 1 if self.groups[-1].is_recurrent else None
+
     def least_bytes(self, length: int) -> int:
         """What one sequence needs in order to compute so many tokens, with each group's spare page."""
 
         def pages(group: Group) -> int:
-            whole = -(-length // PAGE)
+            whole = 1 if group.is_recurrent else -(-length // PAGE)
             return min(whole, -(-(group.window - 1) // PAGE) + 1) if group.window and self.reuses_prefixes else whole
 
         return sum((1 + pages(group)) * group.page_bytes for group in self.groups)
@@ -36,6 +47,15 @@ class MemoryConfig:
     def longest(self, limit: int) -> int:
         """The most tokens that fit, up to `limit`."""
         return bisect.bisect_right(range(1, limit + 1), self.budget, key=self.least_bytes)
+
+
+class Prefix(NamedTuple):
+    """What the tree has of a sequence."""
+
+    length: int  # From here the sequence can carry on.
+    nodes: list[Node]
+    state: Page | None = None
+    branch: int = 0  # Where the tree's tokens end, even if their pages are gone.
 
 
 class PageManager:
@@ -51,16 +71,26 @@ class PageManager:
         self._idle_partial: OrderedDict[Page, None] = OrderedDict()
         self._held_bytes = self._idle_bytes = 0
 
-    def cached_prefix(self, sequence: Sequence) -> tuple[list[Node], int]:
-        """The longest prefix that the sequence could start from, and its nodes. Their scores become its own."""
+    def cached_prefix(self, sequence: Sequence) -> Prefix:
+        """The longest prefix that the sequence could start from. The scores along it become the sequence's own."""
         if not self.config.reuses_prefixes:
-            return [], 0
-        path, length = self.tree.match(sequence.long_rope, sequence.tokens)
+            return Prefix(0, [])
+        path, matched = self.tree.match(sequence.identity, sequence.tokens)
         if sequence.scored_from:
             for node in path:
-                sequence.scores |= {position: score for position, score in node.scores.items() if position < length}
-        length = min(length, reusable_length(sequence))
-        return path, self.usable_length(length, lambda group, column: group in path[column].pages)
+                sequence.scores |= {position: score for position, score in node.scores.items() if position < matched}
+        limit = reusable_length(sequence)
+        branch = min(matched, limit)
+
+        def has_page(group: int, column: int) -> bool:
+            return group in path[column].pages
+
+        if self.config.state_group is None:
+            return Prefix(self.usable_length(branch, has_page), path, branch=branch)
+        states = self.tree.states(sequence.identity, sequence.tokens[: branch if self.config.paged_groups else limit])
+        usable = (length for length in sorted(states, reverse=True) if self.usable_length(length, has_page) == length)
+        length = next(usable, 0)
+        return Prefix(length, path, states.get(length), branch)
 
     def usable_length(self, length: int, has_page: Callable[[int, int], bool]) -> int:
         """The longest prefix, up to `length`, for which each group has the pages that the next token reads."""
@@ -72,18 +102,18 @@ class PageManager:
 
     def columns_read(self, length: int) -> list[tuple[int, int]]:
         """Each group and column that the token after so many reads."""
-        groups, end = enumerate(self.config.groups), -(-length // PAGE)
+        groups, end = enumerate(self.config.paged_groups), -(-length // PAGE)
         return [(index, column) for index, group in groups for column in range(group.first_column(length), end)]
 
     def start(self, sequence: Sequence, copies: list[PageCopy]) -> bool:
         """Give a sequence its longest cached prefix, and pages for the rest of its tokens, if there is room."""
-        path, length = self.cached_prefix(sequence)
+        length, path, state, branch = self.cached_prefix(sequence)
         sequence.computed = length
-        sequence.page_tables = [[SPARE_PAGE] * -(-length // PAGE) for _ in self.config.groups]
+        sequence.page_tables = [[SPARE_PAGE] * -(-length // PAGE) for _ in self.config.paged_groups]
         for group, column in self.columns_read(length):
             sequence.page_tables[group][column] = self._hold(path[column].pages[group]).number
-        # The sequence branches off where the tree's tokens end, even if their pages are gone.
-        sequence.reuse_points |= {length, len(path) * PAGE, sequence.prompt_length}
+        sequence.state = state and self._hold(state)
+        sequence.reuse_points.add(branch if branch - length > EXPENDABLE_TOKENS else length)
         own_bytes = sum(self._bytes(page) for page in self._pages_of(sequence))
         # Checked first, so that no prefix is evicted in vain.
         fits = self._held_bytes - own_bytes + self.config.least_bytes(len(sequence.tokens)) <= self.config.budget
@@ -96,6 +126,7 @@ class PageManager:
         if parent.page_tables is not None:
             child.page_tables = [table[: -(-parent.computed // PAGE)] for table in parent.page_tables]
             child.computed = parent.computed
+            child.state = parent.state
             for page in self._pages_of(child):
                 self._hold(page)
 
@@ -104,8 +135,10 @@ class PageManager:
         assert sequence.page_tables is not None
         if sequence.computed % PAGE and not self._unshare(sequence, copies):
             return False
+        if self.config.state_group is not None and not self._own_state(sequence, copies):
+            return False
         added: list[Page] = []
-        for index, (group, table) in enumerate(zip(self.config.groups, sequence.page_tables, strict=True)):
+        for index, (group, table) in enumerate(zip(self.config.paged_groups, sequence.page_tables, strict=True)):
             # A prompt takes its room at once, so that several do not each start and then run out.
             length = end if group.window else max(end, len(sequence.tokens))
             for _ in range(len(table), -(-length // PAGE)):
@@ -123,15 +156,33 @@ class PageManager:
         if not self.config.reuses_prefixes or sequence.page_tables is None:
             return
         pages: dict[int, list[Page]] = {}
-        for index, (group, table) in enumerate(zip(self.config.groups, sequence.page_tables, strict=True)):
+        for index, (group, table) in enumerate(zip(self.config.paged_groups, sequence.page_tables, strict=True)):
             for column, number in enumerate(table[: -(-length // PAGE)]):
                 if number != SPARE_PAGE and _is_worth_keeping(group, column, sequence):
                     pages.setdefault(column, []).append(Page(index, number))
-        self._insert(sequence, length, pages)
+        keeps_state = 0 < length == sequence.computed and length in sequence.reuse_points
+        self._insert(sequence, length, pages, sequence.state if keeps_state else None)
+
+    def save_state(self, sequence: Sequence, copies: list[PageCopy]) -> bool:
+        """Keep the recurrent state as it is before a draft, if there is room."""
+        assert sequence.state is not None
+        if (saved := self._allocate(sequence.state.group)) is None:
+            return False
+        copies.append(PageCopy(saved.group, sequence.state.number, saved.number))
+        sequence.state_before_draft = saved
+        return True
+
+    def settle_draft(self, sequence: Sequence, is_accepted: bool) -> None:
+        """Keep the state from after the draft, or the one from before it."""
+        assert sequence.state is not None and sequence.state_before_draft is not None
+        if not is_accepted:
+            sequence.state, sequence.state_before_draft = sequence.state_before_draft, sequence.state
+        self._let_go(sequence.state_before_draft)
+        sequence.state_before_draft = None
 
     def slide_windows(self, sequence: Sequence) -> None:
         """Let go of the pages that have left their windows."""
-        for index, (group, table) in enumerate(zip(self.config.groups, sequence.page_tables or (), strict=False)):
+        for index, (group, table) in enumerate(zip(self.config.paged_groups, sequence.page_tables or (), strict=False)):
             for column in reversed(range(group.first_column(sequence.computed))):
                 if table[column] == SPARE_PAGE:
                     break
@@ -142,12 +193,11 @@ class PageManager:
         """Let go of all pages, the last first: a prefix is of more use than what follows it, so it is evicted later."""
         for page in reversed(self._pages_of(sequence)):
             self._let_go(page)
-        sequence.page_tables = None
-        sequence.computed = 0
+        sequence.forget_pages()
 
     def import_prefix(self, sequence: Sequence, length: int, fill: Callable[[dict[Page, int]], list[Page]]) -> None:
         """Complete the tree's copy of a prefix. `fill` gets new pages with their columns, and gives those it filled."""
-        path, matched = self.tree.match(sequence.long_rope, sequence.tokens[:length])
+        path, matched = self.tree.match(sequence.identity, sequence.tokens[:length])
         present, new = {}, {}
         for group, column in self.columns_read(length):
             if column < matched // PAGE and group in path[column].pages:
@@ -155,10 +205,16 @@ class PageManager:
         for group, column in self.columns_read(length):
             if (group, column) not in present and (page := self._allocate(group)):
                 new[page] = column
+        if self.config.state_group is not None and (page := self._allocate(self.config.state_group)):
+            new[page] = length // PAGE - 1
         pages: dict[int, list[Page]] = {}
+        state = None
         for page in fill(new):
-            pages.setdefault(new[page], []).append(page)
-        self._insert(sequence, length, pages)
+            if page.group == self.config.state_group:
+                state = page
+            else:
+                pages.setdefault(new[page], []).append(page)
+        self._insert(sequence, length, pages, state)
         for page in reversed([*present.values(), *new]):
             self._let_go(page)
 
@@ -191,8 +247,24 @@ class PageManager:
                 return False
         return True
 
-    def _insert(self, sequence: Sequence, length: int, pages: dict[int, list[Page]]) -> None:
-        for page in self.tree.insert(sequence.long_rope, sequence.tokens[:length], pages, sequence.scores):
+    def _own_state(self, sequence: Sequence, copies: list[PageCopy]) -> bool:
+        """Copy on write, for the recurrent state."""
+        state, group = sequence.state, self.config.state_group
+        assert group is not None
+        is_sole_holder = state is not None and self.holders[state] == 1
+        if is_sole_holder and state not in self.tree.node_of:
+            return True
+        if copy := self._allocate(group):
+            sequence.state = copy
+            if state:
+                copies.append(PageCopy(group, state.number, copy.number))
+                self._let_go(state)
+        elif state and is_sole_holder:
+            self.tree.forget(state)
+        return copy is not None or is_sole_holder
+
+    def _insert(self, sequence: Sequence, length: int, pages: dict[int, list[Page]], state: Page | None) -> None:
+        for page in self.tree.insert(sequence.identity, sequence.tokens[:length], pages, sequence.scores, state):
             if page in self.idle:
                 self._leave_idle(page)
                 self._free(page)
@@ -224,7 +296,7 @@ class PageManager:
             return
         self.idle[page] = None
         self._idle_bytes += self._bytes(page)
-        if len(node.tokens) < PAGE:
+        if len(node.tokens) < PAGE and page.group != self.config.state_group:
             self._idle_partial[page] = None
 
     def _evict(self, page: Page) -> None:
@@ -247,7 +319,8 @@ class PageManager:
         """In the order of their columns."""
         tables = sequence.page_tables or []
         places = sorted((column, group) for group, table in enumerate(tables) for column in range(len(table)))
-        return [Page(group, tables[group][column]) for column, group in places if tables[group][column] != SPARE_PAGE]
+        pages = [Page(group, tables[group][column]) for column, group in places if tables[group][column] != SPARE_PAGE]
+        return pages + [state for state in (sequence.state, sequence.state_before_draft) if state]
 
 
 def reusable_length(sequence: Sequence) -> int:

@@ -11,8 +11,9 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Int
 
-from jaxllm.cache.state import KVPages, Paged, PageFormat, copy_pages
+from jaxllm.cache.state import KVPages, PageFormat, SharedWith, copy_pages
 from jaxllm.config import Config
+from jaxllm.engine.memory.budget import table_of
 from jaxllm.engine.memory.manager import MemoryConfig
 from jaxllm.engine.sequence import Page, PageCopy
 from jaxllm.model.params import Params
@@ -28,22 +29,22 @@ class PagePool:
     With the CPU kernels they never have to: they start as large as they can get, and take memory only where written.
     """
 
-    def __init__(self, params: Params, config: MemoryConfig, first_pages: int) -> None:
+    def __init__(self, params: Params, config: MemoryConfig, first_pages: Sequence[int]) -> None:
         self._params, self._config, self._mesh = params, config, params.backend.mesh
         self._shards = data_shards(self._mesh)
         states, page_format = params.layer_states, PageFormat.of(params)
+        tables = [None if isinstance(state, SharedWith) else state.table for state in states]
         self._members = [
-            [index for index, state in enumerate(states) if isinstance(state, Paged) and state.window == group.window]
-            for group in config.groups
+            [index for index, table in enumerate(tables) if table == table_of(group)] for group in config.groups
         ]
-        self._sizes = [first_pages] * len(config.groups)  # Pages on each shard.
-        self.layers: list[Any] = [
-            page_format.create(state, self._shards * first_pages, self._allocate) if isinstance(state, Paged) else None
-            for state in states
-        ]
+        self._sizes = list(first_pages)  # Pages on each shard.
+        self.layers: list[Any] = [None] * len(states)
+        for members, size in zip(self._members, self._sizes, strict=True):
+            for index in members:
+                self.layers[index] = page_format.create(states[index], self._shards * size, self._allocate)
         for group in range(len(config.groups)):
             if not memory.is_lazy(params.backend):
-                self._give_back(group, 0, first_pages * self._shards)
+                self._give_back(group, 0, first_pages[group] * self._shards)
             self._copy(self._members[group][:1], [[]] * self._shards)  # Compiles it, before any request waits.
 
     def grow(self, extents: Sequence[int]) -> None:

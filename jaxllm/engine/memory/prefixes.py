@@ -13,12 +13,14 @@ _by_tokens = attrgetter("tokens")
 
 @dataclass(eq=False)
 class Node:
-    """A page's worth of tokens, or fewer in a leaf. It lives while it has a page or a child."""
+    """A page's worth of tokens, or fewer in a leaf. It lives while it has a page, a state or a child."""
 
     tokens: tuple[int, ...]
     parent: "Node | None"
     children: list["Node"] = field(default_factory=list)  # In the order of their tokens.
     pages: dict[int, Page] = field(default_factory=dict)  # By group. Any may have been evicted.
+    # Recurrent states, by the tokens between this node's end and them, which are fewer than a page.
+    states: dict[tuple[int, ...], Page] = field(default_factory=dict)
     scores: dict[int, TokenScore] = field(default_factory=dict)  # By position, where someone has scored the token.
 
     def neighbours(self, tokens: tuple[int, ...]) -> list["Node"]:
@@ -47,10 +49,29 @@ class PrefixTree:
                 break
         return path, length
 
+    def states(self, identity: Hashable, tokens: list[int]) -> dict[int, Page]:
+        """The states after prefixes of `tokens`, by their lengths."""
+        path, length = self.match(identity, tokens)
+        found = {}
+        for column, node in enumerate([self._root(identity), *path[: length // PAGE]]):
+            for count in {len(rest) for rest in node.states}:
+                rest = tuple(tokens[column * PAGE : column * PAGE + count])
+                if len(rest) == count and rest in node.states:
+                    found[column * PAGE + count] = node.states[rest]
+        return found
+
     def insert(
-        self, identity: Hashable, tokens: list[int], pages: dict[int, list[Page]], scores: dict[int, TokenScore]
+        self,
+        identity: Hashable,
+        tokens: list[int],
+        pages: dict[int, list[Page]],
+        scores: dict[int, TokenScore],
+        state: Page | None = None,
     ) -> list[Page]:
-        """Note the pages, by column, that hold `tokens`, wherever the tree has none. Gives those that it let go of."""
+        """Note the pages, by column, that hold `tokens`, and the state after them, wherever the tree has none.
+
+        Gives the pages that it let go of.
+        """
         node, dropped = self._root(identity), []
         for column, chunk in enumerate(_chunks(tokens)):
             neighbours = node.neighbours(chunk)
@@ -68,12 +89,18 @@ class PrefixTree:
                 positions = range(column * PAGE, column * PAGE + len(chunk))
                 child.scores |= {position: scores[position] for position in positions if position in scores}
             node = child
+        rest = tuple(tokens[len(tokens) // PAGE * PAGE :])
+        holder = node.parent if rest and node.parent else node
+        if state and rest not in holder.states:
+            holder.states[rest] = state
+            self.node_of[state] = holder
         _prune(node)
         return [page for page in dropped if page not in self.node_of]
 
     def forget(self, page: Page) -> Page:
         node = self.node_of.pop(page)
-        del node.pages[page.group]
+        if node.pages.pop(page.group, None) is None:
+            node.states = {rest: state for rest, state in node.states.items() if state != page}
         _prune(node)
         return page
 
@@ -88,7 +115,7 @@ class PrefixTree:
 
 
 def _prune(node: Node) -> None:
-    while node.parent and not node.pages and not node.children:
+    while node.parent and not node.pages and not node.states and not node.children:
         siblings = node.parent.children
         del siblings[bisect.bisect_left(siblings, node.tokens, key=_by_tokens)]
         node = node.parent

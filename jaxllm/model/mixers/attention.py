@@ -59,6 +59,7 @@ def apply(
     backend: Backend,
 ) -> tuple[Hidden, Any]:
     """`x + out(attention(qkv(norm(x))))` at the `wanted` tokens, and the layer's state after all live ones."""
+    assert isinstance(layer.heads, Heads)
     qkv = projections(x, layer.qkv, norm=layer.attention_norm, live=batch.live)
     if batch.page_tables:
         mixed, kept = attend(qkv, layer.heads, config, batch, kept, layer.qkv.dtype, backend)

@@ -62,7 +62,7 @@ def compile_unit(unit: str, options: tuple[object, ...]) -> llvm.ModuleRef:
 def fingerprint() -> str:
     """Changes with anything that the machine code depends on."""
     sources = [*(PACKAGE / "jaxllm/ops/cpu").rglob("*.py"), *(PACKAGE / "jaxllm/weights").glob("*.py")]
-    sources += [*(PACKAGE / "kernels_pallas").glob("*.py"), PACKAGE / "jaxllm/config.py"]
+    sources += [*(PACKAGE / "kernels_pallas").glob("*.py"), PACKAGE / "jaxllm/config/model.py"]
     tools = [CPU, FEATURES, TRIPLE, *map(importlib.metadata.version, ("numba", "llvmlite"))]
     return hashlib.sha256(b"\0".join([repr(tools).encode(), *map(Path.read_bytes, sorted(sources))])).hexdigest()[:20]
 

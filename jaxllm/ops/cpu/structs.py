@@ -90,6 +90,21 @@ ATTEND = Struct(
     segments="int64",  # The kernel's own plan.
 )
 
+_RUNS = _each("int32*", "query_starts query_lengths past_lengths state_slots") | _each(
+    "int64", "sequences tokens slots"
+)
+CONVOLVE = Struct(
+    **_CALL, **_RUNS, **_each("float32*", "x weights bias state out"), **_each("int64", "channels taps activation")
+)
+RECUR = Struct(
+    **_CALL,
+    **_RUNS,
+    **_each("float32*", "qkv time_step strength gate time_step_bias log_rate skip norm_scale state out factors"),
+    **_each("int64", "heads key_heads key_dim value_dim norm"),
+    **_each("float32", "epsilon norm_offset min_time_step max_time_step"),
+)
+FACTORS = 4  # For each head and token of `recur`: its decay and strength, and the scales of its query and key.
+
 SAMPLE = Struct(
     **_CALL,
     **_each("float32*", "logits bias temperature top_p min_p repetition_penalty presence_penalty frequency_penalty"),

@@ -1,8 +1,11 @@
-"""What makes one model differ from another. Every family is a `Config` of the one decoder."""
+"""A whole model, and one layer of it."""
 
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
+
+from jaxllm.config.feed_forwards import Dense, Experts
+from jaxllm.config.mixers import Attention, Mixer, Rope
 
 FloatType = Literal["float32", "bfloat16", "float16"]
 Activation = Literal["silu", "gelu", "gelu_tanh"]
@@ -15,74 +18,10 @@ SPARE_PAGE = 0  # Padding is written here, and no sequence owns it.
 
 
 @dataclass(frozen=True)
-class Rope:
-    """Rotary positions, with any scaling already folded into the frequencies.
-
-    Dimension i turns with dimension i + len(frequencies); a head's remaining dimensions do not turn.
-    """
-
-    frequencies: tuple[float, ...]
-    scale: float = 1.0  # Multiplies the sines and cosines.
-    long_frequencies: tuple[float, ...] | None = None  # LongRoPE: for a sequence longer than `long_after`.
-    long_after: int = 0
-    max_length: int | None = None  # A longer sequence would need other frequencies, so it is refused.
-
-    def __post_init__(self) -> None:
-        if self.long_frequencies == self.frequencies:  # Nothing changes at that length, whichever file said so.
-            object.__setattr__(self, "long_frequencies", None)
-            object.__setattr__(self, "long_after", 0)
-
-    @classmethod
-    def plain(cls, dims: int, base: float = 10_000.0) -> "Rope":
-        return cls(tuple(base ** (-i / dims) for i in range(0, dims, 2)))
-
-
-@dataclass(frozen=True)
-class Attention:
-    """A mixer of grouped-query attention."""
-
-    heads: int
-    kv_heads: int
-    head_dim: int  # Of queries and keys.
-    value_dim: int
-    scale: float  # Multiplies the attention logits.
-    rope: Rope | None = None
-    window: int | None = None  # A token sees so many, itself included.
-    cap: float | None = None  # A soft cap on the attention logits.
-    qk_norm: bool = False
-    per_dim_query_scale: bool = False
-    sinks: bool = False  # Each head has a learned logit that takes part in its softmax and has no value.
-    kv_layer: int | None = None  # An earlier layer whose keys and values this one reads, having none of its own.
-
-    @property
-    def group(self) -> int:
-        """The query heads that read one key head."""
-        return self.heads // self.kv_heads
-
-
-@dataclass(frozen=True)
-class Dense:
-    """A feed-forward that every token passes whole."""
-
-    hidden: int
-
-
-@dataclass(frozen=True)
-class Experts:
-    """A feed-forward that routes each token to a few of its experts."""
-
-    count: int
-    per_token: int
-    hidden: int
-    normalize: bool  # Whether the chosen experts' routing weights are scaled to sum to 1.
-    dense_layers: tuple[int, ...] = ()
-
-
-@dataclass(frozen=True)
 class LayerConfig:
     """All that one layer does: it mixes tokens, and then transforms each on its own."""
 
-    mixer: Attention
+    mixer: Mixer
     ffn: Dense | Experts | None
 
 
@@ -143,10 +82,14 @@ class Config:
         overrides = self.layer_overrides or (None,) * self.layers
         return tuple(override or self._usual_layer(index) for index, override in enumerate(overrides))
 
+    @property
+    def attentions(self) -> list[Attention]:
+        return [layer.mixer for layer in self.layer_configs if isinstance(layer.mixer, Attention)]
+
     @cached_property
     def long_rope_after(self) -> int | None:
         """Past this length LongRoPE changes frequencies, so keys that were cached before are stale."""
-        ropes = (layer.mixer.rope for layer in self.layer_configs)
+        ropes = (mixer.rope for mixer in self.attentions)
         lengths = {rope.long_after for rope in ropes if rope and rope.long_frequencies}
         if len(lengths) > 1:
             raise ValueError(f"LongRoPE must change at one length in every layer, not at {sorted(lengths)}")
