@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxllm.layers import Projection, activate, add_bias, gated_ffn, matmul, normalize
 from jaxllm.ops.cpu import linear as cpu
+from jaxllm.ops.cpu.experts import gated as cpu_gated
 from jaxllm.weights.banded import Banded
 from jaxllm.weights.nodes import Linear, Norm
 from jaxllm.weights.quantized import Matrix, Quantized, dense
@@ -24,14 +25,21 @@ def _differentiable(op: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(op)
     def either(x: Array, weights: Linear, **rest: Any) -> Any:
-        return by_kernels(x, weights, rest) if weights.for_gpu else op(x, weights, **rest)
+        if not weights.for_gpu:
+            return op(x, weights, **rest)
+        static = {"scale": rest.pop("scale")} if "scale" in rest else {}
 
-    def by_xla(x: Array, weights: Linear, rest: dict[str, Any]) -> Any:
-        plain = tuple(one[jnp.arange(one.shape[0])] if isinstance(one, Banded) else one for one in weights.matrices)
-        return op(x, weights.replace(matrices=plain, for_gpu=False), **rest)
+        def call(x: Array, weights: Linear, rest: dict[str, Any]) -> Any:
+            return op(x, weights, **rest, **static)
 
-    by_kernels = jax.custom_jvp(lambda x, weights, rest: op(x, weights, **rest))
-    by_kernels.defjvp(functools.partial(jax.jvp, by_xla))
+        def by_xla(x: Array, weights: Linear, rest: dict[str, Any]) -> Any:
+            plain = tuple(one[jnp.arange(one.shape[0])] if isinstance(one, Banded) else one for one in weights.matrices)
+            return call(x, weights.replace(matrices=plain, for_gpu=False), rest)
+
+        by_kernels = jax.custom_jvp(call)
+        by_kernels.defjvp(functools.partial(jax.jvp, by_xla))
+        return by_kernels(x, weights, rest)
+
     return either
 
 
@@ -43,22 +51,34 @@ def linear(
     norm: Norm | None = None,
     out_norm: Norm | None = None,
     residual: Float[Array, "*rows outputs"] | None = None,
+    scale: float = 1.0,
     live: Bool[Array, "*rows"] | None = None,
     experts: Int[Array, "*rows"] | None = None,
 ) -> Float[Array, "*rows outputs"]:
-    """`residual + out_norm(gate(weights @ norm(x) + biases))`, where `experts` picks each row's matrix from a stack.
+    """`residual + scale * out_norm(gate(weights @ norm(x) + biases))`.
 
+    `experts` picks each row's matrix from a stack. Where a token's experts share their input, `x` is `[tokens, 1, _]`.
     Rows that are not `live` may be skipped, and their results are then undefined.
     """
     matrix, *others = weights.matrices
     bias, gated = weights.biases and weights.biases[0], len(weights.outputs[0]) == 2
     if isinstance(matrix, Tiled) and not others:
-        epilogue = weights.activation, gated, residual, out_norm
+        epilogue = weights.activation, gated, residual, out_norm, scale
         return cpu.linear(x, matrix, weights.dtype, norm, bias, live, experts, *epilogue)
-    if weights.for_gpu and _gpu().fuses(x, matrix) and not others and out_norm is None:
-        return _gpu().linear(x, matrix, norm, bias, experts, weights.activation, gated, residual)
+    if weights.for_gpu and _gpu().fuses(_for_each(x, experts), matrix) and not others and out_norm is None:
+        epilogue = weights.activation, gated, residual, scale
+        return _gpu().linear(_for_each(x, experts), matrix, norm, bias, experts, *epilogue)
     results = projections(x, weights, norm=norm, live=live, experts=experts)
-    y = normalize(activate(weights.activation, *results) if weights.activation else results[0], out_norm)
+    if weights.activation and isinstance(matrix, Tiled):  # A gate and an up projection of different forms.
+        gate, up = results
+        y = cpu_gated(gate, up, weights.activation, live)
+    else:
+        y = activate(weights.activation, *results) if weights.activation else results[0]
+    return add_branch(residual, normalize(y, out_norm), scale)
+
+
+def add_branch(residual: Float[Array, "*shape"] | None, y: Float[Array, "*shape"], scale: float) -> Array:
+    y = y if scale == 1 else y * scale
     return y if residual is None else residual + y
 
 
@@ -69,16 +89,19 @@ def feed_forward(
     *,
     norm: Norm | None,
     out_norm: Norm | None,
+    residual: Float[Array, "*rows width"] | None = None,
+    scale: float = 1.0,
     live: Bool[Array, "*rows"],
 ) -> Float[Array, "*rows width"]:
-    """`x + out_norm(gated_ffn(norm(x)))`. On packed weights, or without a gate, that is two calls of `linear`."""
+    """`residual + scale * out_norm(gated_ffn(norm(x)))`. Packed, or without a gate, that is two calls of `linear`."""
     if ffn_in.joined or len(ffn_in.matrices) == 1:
         hidden = linear(x, ffn_in, norm=norm, live=live)
-        return linear(hidden, ffn_out, out_norm=out_norm, residual=x, live=live)
+        return linear(hidden, ffn_out, out_norm=out_norm, residual=residual, scale=scale, live=live)
     assert ffn_in.activation
     gate, up = _as_functions(ffn_in)
     (down,) = _as_functions(ffn_out)
-    return x + normalize(gated_ffn(normalize(x, norm), gate, up, down, ffn_in.activation), out_norm)
+    y = gated_ffn(normalize(x, norm), gate, up, down, ffn_in.activation)
+    return add_branch(residual, normalize(y, out_norm), scale)
 
 
 @_differentiable
@@ -95,10 +118,10 @@ def projections(
     def product(matrix: Any, bias: Array | None) -> Array:
         if isinstance(matrix, Tiled):
             return cpu.linear(x, matrix, weights.dtype, norm, bias, live, experts)
-        if weights.for_gpu and _gpu().fuses(x, matrix):
-            return _gpu().linear(x, matrix, norm, bias, experts)
+        if weights.for_gpu and _gpu().fuses(_for_each(x, experts), matrix):
+            return _gpu().linear(_for_each(x, experts), matrix, norm, bias, experts)
         if experts is not None:
-            return _by_expert(normalize(x, norm), matrix, experts, weights.dtype)
+            return _by_expert(_for_each(normalize(x, norm), experts), matrix, experts, weights.dtype)
         return add_bias(_times(normalize(x, norm), matrix, weights.dtype), bias)
 
     products = map(product, weights.matrices, weights.biases or [None] * len(weights.matrices))
@@ -118,6 +141,10 @@ def _as_functions(weights: Linear) -> list[Projection]:
     return [functools.partial(project, *pair) for pair in zip(weights.matrices, biases, strict=True)]
 
 
+def _for_each(x: Float[Array, "... inputs"], experts: Int[Array, "*rows"] | None) -> Float[Array, "*rows inputs"]:
+    return x if experts is None else jnp.broadcast_to(x, (*experts.shape, x.shape[-1]))
+
+
 def _gpu() -> Any:
     from jaxllm.ops.gpu import linear  # Pallas is slow to import.
 
@@ -131,7 +158,10 @@ def _times(x: Float[Array, "*rows inputs"], matrix: Matrix | Banded, dtype: str)
 
 
 def _by_expert(x: Float[Array, "*rows inputs"], stack: Matrix, experts: Int[Array, "*rows"], dtype: str) -> Array:
-    """Sort the rows into blocks that share an expert, so that only chosen experts are read."""
+    """Grouped products: sort the rows into blocks that share an expert, and multiply each block by its matrix.
+
+    `lax.ragged_dot` has no quantised form, and on a CPU it multiplies every row by every expert.
+    """
     count, chosen = stack.shape[0], experts.reshape(-1)
     size = max(len(chosen) // count, 1)
     blocks = min(len(chosen), len(chosen) // size + count)

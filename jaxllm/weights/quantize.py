@@ -16,6 +16,7 @@ BATCH = 8192  # Chunks rounded at a time: one compiled shape for every matrix, a
 # Where a chunk's largest weight may land, in codes below zero. That side has one code more than the other.
 REACHES = {4: (8.0, 7.0, 7.35, 7.7, 8.35, 8.7), 8: (128.0, 127.0, 126.0, 125.0, 124.0, 123.0)}
 MIXER_INPUTS = ("mixer_in", "mixer_gate", "input_gate", "strength", "time_step")  # Of recurrent layers.
+SHARED_EXPERT = ("shared_gate", "shared_up", "shared_down")
 FLOAT16_MAX = float(np.finfo(np.float16).max)
 
 
@@ -24,7 +25,7 @@ def bits_for(name: str, mode: Mode) -> int | None:
     kind = name.rpartition(".")[2]
     if kind == "head":  # Its errors go straight into the logits.
         return 8
-    if kind in ("embedding", "q", "k", "v", "out", "gate", "up", "down", *MIXER_INPUTS):
+    if kind in ("embedding", "q", "k", "v", "out", "gate", "up", "down", *SHARED_EXPERT, *MIXER_INPUTS):
         return {"int8": 8, "int4": 4}[mode]
     return None
 

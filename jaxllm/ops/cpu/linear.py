@@ -31,8 +31,11 @@ def linear(
     gated: bool = False,
     residual: Float[Array, "*rows outputs"] | None = None,
     out_norm: Norm | None = None,
+    scale: float = 1.0,
 ) -> Float[Array, "*rows outputs"]:
-    batch, (*stack, joined, inputs) = x.shape[:-1], matrix.shape
+    *stack, joined, inputs = matrix.shape
+    batch = x.shape[:-1] if experts is None else experts.shape
+    x_rows = batch if x.shape[:-1] == batch else (*batch[:-1], 1)
     rows, outputs = math.prod(batch), joined // (1 + gated)
     tiles = tile_count(outputs) * (1 + gated)
     form, product, facts = _product(matrix, dtype)
@@ -57,13 +60,15 @@ def linear(
         "block_rows": block_rows,
         "activation": ACTIVATIONS.index(activation),
         "gated": gated,
+        "copies": rows // math.prod(x_rows),
+        "scale": scale,
         **facts,
         **{f"{name}_bytes": part.shape[-2] * LANES * part.dtype.itemsize for name, part in parts.items()},
         **norm_scalars(norm),
         **norm_scalars(out_norm, "out_"),
     }
     operands = {
-        "x": (x.astype(jnp.float32), (*batch, inputs)),
+        "x": (x.astype(jnp.float32), (*x_rows, inputs)),
         "norm_scale": (norm and norm.scale, (inputs,)),
         "norm_bias": (norm and norm.bias, (inputs,)),
         "out_norm_scale": (out_norm and out_norm.scale, (outputs,)),

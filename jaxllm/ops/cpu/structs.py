@@ -74,8 +74,37 @@ LINEAR = Struct(
     **_each("int64", "rows inputs outputs tiles expert_count depth zero group form stride norm activation gated"),
     **_each("int64", "weights_bytes scales_bytes group_scales_bytes mins_bytes group_mins_bytes block_rows"),
     out_norm="int64",
-    **_each("float32", "epsilon norm_offset out_epsilon out_norm_offset"),
+    copies="int64",  # So many rows in turn read the same row of `x`.
+    **_each("float32", "epsilon norm_offset out_epsilon out_norm_offset scale"),
     **_each("int64", "live_rows task_rows shares"),  # The kernel's own plan.
+)
+
+# The steps of `experts` each work on one row at a time.
+BY_ROW = Struct(**_CALL, rows="int64")
+ROUTE = Struct(
+    **BY_ROW.fields,
+    **_each("float32*", "logits selection_bias expert_scales weights"),
+    **_each("bool*", "live live_choices"),
+    experts="int32*",
+    **_each("int64", "count per_token groups groups_per_token sigmoid normalize"),
+    **_each("float32", "logit_scale normalize_epsilon routing_scale"),
+)
+GATED = Struct(
+    **BY_ROW.fields,
+    **_each("float32*", "gate up gate_bias up_bias out"),
+    live="bool*",
+    experts="int32*",
+    **_each("int64", "hidden activation"),
+    **_each("float32", "alpha limit"),  # Of the clamped SwiGLU, which applies where there is no `activation`.
+)
+COMBINE = Struct(
+    **BY_ROW.fields,
+    **_each("float32*", "results weights bias shared shared_logits residual out"),
+    **_each("float32*", "norm_scale norm_bias out_norm_scale out_norm_bias"),
+    live="bool*",
+    experts="int32*",
+    **_each("int64", "per_token width norm out_norm"),
+    **_each("float32", "epsilon norm_offset out_epsilon out_norm_offset scale"),
 )
 
 ATTEND = Struct(

@@ -1,6 +1,5 @@
 """`linear` by the GPU kernels. Many rows of floats are left to XLA, whose matrix products are as fast as any."""
 
-import functools
 import math
 
 import jax
@@ -34,6 +33,7 @@ def linear(
     activation: Activation | None = None,
     gated: bool = False,
     residual: Float[Array, "*rows outputs"] | None = None,
+    scale: float = 1.0,
 ) -> Float[Array, "*rows outputs"]:
     *rows, inputs = x.shape
     parts = 2 if gated else 1
@@ -43,12 +43,17 @@ def linear(
         fused_norm = {"gain": norm.scale, "gain_offset": norm.offset, "epsilon": norm.epsilon}
     else:
         x, fused_norm = normalize(x, norm).astype(narrow), {}
+
+    def finish(*results: Array) -> Array:
+        y = activate(activation, *results) if activation else results[0]
+        return y if scale == 1 else y * scale
+
     y = matvec(
         x.reshape(-1, inputs),
         matrix.reshape(-1, parts, matrix.shape[-2] // parts, inputs),
         experts=None if experts is None else experts.ravel(),
         bias=None if bias is None else bias.reshape(parts, -1),
-        activate=activation and functools.partial(activate, activation),
+        activate=finish,
         residual=None if residual is None else residual.reshape(math.prod(rows), -1),
         dtype=narrow if activation and residual is None else jnp.float32,
         **fused_norm,

@@ -31,7 +31,7 @@ def prepare() -> Unit:
         call = call_at(at)
         size, normed = call.inputs, stack(call.inputs)
         for index in range(task * call.task_rows, min((task + 1) * call.task_rows, call.live_rows)):
-            x, out = call.x + order_of(call)[index] * size, call.prepared + index * call.stride
+            x, out = call.x + order_of(call)[index] // call.copies * size, call.prepared + index * call.stride
             following = x + size
             if address(call.norm_scale):
                 normalize(normed, x, size, call.norm_scale, call.norm, call.epsilon, call.norm_offset)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from jaxllm.ops.cpu.kernels.memory import Pointer, inline
+from jaxllm.ops.cpu.kernels.memory import Pointer, address, inline
 from jaxllm.ops.cpu.kernels.transfers import load_first, store_first
 from jaxllm.ops.cpu.kernels.vectors import (
     Vector,
@@ -58,6 +58,11 @@ def tanh(x: Vector) -> Vector:
 
 
 @inline
+def sigmoid(x: Vector) -> Vector:
+    return 1 / (1 + exp(-x))
+
+
+@inline
 def activate(x: Vector, activation: int) -> Vector:
     if activation == GELU:  # With the error function of Abramowitz and Stegun, formula 7.1.26.
         t = 1 / (1 + abs(x) * (0.3275911 / math.sqrt(2)))
@@ -89,6 +94,16 @@ def normalize(out: Pointer, x: Pointer, size: int, scale: Pointer, kind: int, ep
     for at in range(0, size, LANES):
         centred = load_first(x + at, size - at) - mean
         store_first(out + at, size - at, centred * factor * (load_first(scale + at, size - at) + offset))
+
+
+@inline
+def add_branch(out: Pointer, size: int, scale: float, residual: Pointer, first: int) -> None:
+    """Scales `out`, and adds the residual from `first` on, if there is one."""
+    for at in range(0, size, LANES):
+        y = load_first(out + at, size - at) * scale
+        if address(residual):
+            y += load_first(residual + (first + at), size - at)
+        store_first(out + at, size - at, y)
 
 
 @inline

@@ -1,6 +1,6 @@
 """`linear`: sorts the live rows into blocks, then multiplies each block with each tile of its matrix."""
 
-from jaxllm.ops.cpu.kernels.functions import activate, add_vector, normalize
+from jaxllm.ops.cpu.kernels.functions import activate, add_branch, add_vector, normalize
 from jaxllm.ops.cpu.kernels.memory import (
     Pointer,
     Record,
@@ -40,19 +40,41 @@ def _panels_of(call: Record) -> Pointer:
     return order_of(call) + call.rows
 
 
+@inline
+def _expert_of(call: Record, row: int) -> int:
+    """-1 for a row that is skipped."""
+    expert = call.experts[row] if address(call.experts) else 0
+    is_live = not address(call.live) or call.live[row] != 0
+    return expert if is_live and 0 <= expert < call.expert_count else -1
+
+
+@inline
+def _sort_rows(call: Record, ends: Pointer) -> None:
+    """A counting sort. `ends` gets the place in the order where each expert's rows end."""
+    for expert in range(call.expert_count):
+        ends[expert] = 0
+    for row in range(call.rows):
+        own = _expert_of(call, row)
+        if own >= 0:
+            ends[own] += 1
+    start = 0
+    for expert in range(call.expert_count):
+        ends[expert], start = start, start + ends[expert]
+    for row in range(call.rows):
+        own = _expert_of(call, row)
+        if own >= 0:
+            order_of(call)[ends[own]] = row
+            ends[own] += 1
+
+
 def main() -> Unit:
     def unit(at: int, _: int) -> int:
         call = call_at(at)
-        order, panels, count, panel_count = order_of(call), _panels_of(call), 0, 0
+        panels, ends, count, panel_count = _panels_of(call), ints(stack(call.expert_count)), 0, 0
+        _sort_rows(call, ends)
         most = max(PANEL_BYTES // (4 * call.stride * call.block_rows), 1) * call.block_rows
         for expert in range(call.expert_count):
-            first = count
-            for row in range(call.rows):
-                if (not address(call.live) or call.live[row]) and (
-                    not address(call.experts) or call.experts[row] == expert
-                ):
-                    order[count] = row
-                    count += 1
+            first, count = count, ends[expert]
             if count > first:
                 size = (
                     ceil_div(ceil_div(count - first, ceil_div(count - first, most)), call.block_rows) * call.block_rows
@@ -115,8 +137,7 @@ def norm_results() -> Unit:
             normalize(y, y, call.outputs, call.out_norm_scale, call.out_norm, call.out_epsilon, call.out_norm_offset)
             if address(call.out_norm_bias):
                 add_vector(y, call.out_norm_bias, call.outputs)
-            if address(call.residual):
-                add_vector(y, call.residual + first, call.outputs)
+            add_branch(y, call.outputs, call.scale, call.residual, first)
         return 0
 
     return unit
@@ -156,6 +177,8 @@ def _finish(call: Record, sums: Pointer, side_size: int, row: int, first: int) -
     if call.gated:
         up = load(sums + side_size)
         y *= up + load_first(call.bias + (call.outputs + first), count) if address(call.bias) else up
-    if address(call.residual) and not address(call.out_norm_scale):
-        y += load_first(call.residual + at, count)
+    if not address(call.out_norm_scale):
+        y *= call.scale
+        if address(call.residual):
+            y += load_first(call.residual + at, count)
     store_first(call.out + at, count, y)
