@@ -12,6 +12,7 @@ import jaxllm
 from benchmarks import accelerator, compiled
 from jaxllm.cache.store import Store
 from jaxllm.config import PAGE, Attention, Dense, Experts, LayerConfig
+from jaxllm.model.costs import multiplied
 from jaxllm.ops import gpu_check
 
 LLAMA_8B, LLAMA_70B = (dataclasses.replace(compiled.MODELS[name], layers=2) for name in ("llama-3-8b", "llama-3-70b"))
@@ -114,7 +115,7 @@ def test_the_check_at_load_compiles_for_an_h100(monkeypatch):
     monkeypatch.setattr(gpu_check, "_repeated_and_packed", gpu_check._repeated_and_packed.eval_shape)  # Gigabytes.
     windowed = LayerConfig(dataclasses.replace(LLAMA_8B.layer_configs[0].mixer, window=4096), Dense(LLAMA_8B.hidden))
     config = dataclasses.replace(LLAMA_8B, layers=3, layer_overrides=(None, windowed, None))
-    cases = compiled.placed(gpu_check.cases(config), compiled.h100s(1), config)
+    cases = compiled.placed(gpu_check.cases(config, multiplied(config)), compiled.h100s(1), config)
     check = gpu_check.errors.trace(cases).lower().compile()
     # Two kinds of layer in decoding and in prefill, and five sizes of matrix.
     assert (kernels(check, "attention"), kernels(check, "matvec")) == (4, 5)

@@ -1,5 +1,6 @@
 """The GPU kernels of `linear` and `attend` against their references: on a Hopper GPU, or else interpreted."""
 
+import dataclasses
 import functools
 import re
 
@@ -14,7 +15,8 @@ from jaxllm.backend import Backend, Choice
 from jaxllm.cache.batch import FULL, Batch
 from jaxllm.cache.state import KVPages, Paged, PageFormat
 from jaxllm.cache.store import Store
-from jaxllm.config import PAGE, Attention, Dense, Experts, LayerConfig
+from jaxllm.config import PAGE, Attention, Dense, Experts, LayerConfig, ShortConv
+from jaxllm.model.costs import multiplied
 from jaxllm.model.packing import is_linear, pack_linear, unpack_linear
 from jaxllm.model.params import layout
 from jaxllm.ops import gpu_check
@@ -286,10 +288,12 @@ TWO_KINDS = Config(8, 256, 8, 2, 2, 1, 64, 64, dtype="bfloat16", biases=("qkv",)
 
 @pytest.mark.slow
 def test_the_check_of_the_pallas_kernels_has_every_matrix_of_the_model():
-    declared = jax.tree.leaves(layout(TWO_KINDS).replace(embedding=None), is_leaf=is_linear)
+    other = LayerConfig(ShortConv(channels=128, taps=3), Experts(4, 2, 32, True, shared_hidden=64, shared_router=True))
+    config = dataclasses.replace(TWO_KINDS, layers=3, layer_overrides=(*LAYERS, other))
+    declared = jax.tree.leaves(layout(config).replace(embedding=None), is_leaf=is_linear)
     matrices = [node.matrices for node in declared if is_linear(node)]
     expected = {(sum(spec.shape[-2] for spec in specs), specs[0].shape[-1]) for specs in matrices}
-    cases = gpu_check.cases(TWO_KINDS)
+    cases = gpu_check.cases(config, multiplied(config))
     packed = [node for node in jax.tree.leaves(cases, is_leaf=is_linear) if is_linear(node) and node.for_gpu]
     assert {tuple(node.matrices[0].shape[-2:]) for node in packed} == expected
 
@@ -297,7 +301,7 @@ def test_the_check_of_the_pallas_kernels_has_every_matrix_of_the_model():
 @pytest.mark.slow
 def test_pallas_kernels_pass_their_check(interpreted, small_card, monkeypatch):
     monkeypatch.setattr("jaxllm.ops.gpu.linear.DECODED_ROWS", 8)
-    gpu_check.self_check(TWO_KINDS)
+    gpu_check.self_check(TWO_KINDS, multiplied(TWO_KINDS))
 
 
 @pytest.mark.slow
@@ -305,13 +309,13 @@ def test_pallas_kernels_pass_their_check(interpreted, small_card, monkeypatch):
 def test_the_check_names_the_one_case_in_which_a_pallas_kernel_is_wrong(interpreted, small_card, monkeypatch, wrong):
     from kernels_pallas.gpu import attention
 
-    case, right = gpu_check.cases(TWO_KINDS)[wrong], attention.attention
-    monkeypatch.setattr(gpu_check, "cases", lambda _: {wrong: case})
+    case, right = gpu_check.cases(TWO_KINDS, multiplied(TWO_KINDS))[wrong], attention.attention
+    monkeypatch.setattr(gpu_check, "cases", lambda *_: {wrong: case})
     monkeypatch.setattr(
         attention, "attention", lambda *arrays, scale, **rest: right(*arrays, scale=0.9 * scale, **rest)
     )
     with pytest.raises(RuntimeError, match=f"{wrong}, their results are .* from the reference's"):
-        gpu_check.self_check(TWO_KINDS)
+        gpu_check.self_check(TWO_KINDS, multiplied(TWO_KINDS))
 
 
 @pytest.mark.parametrize("form", ["bfloat16", 4])

@@ -21,6 +21,7 @@ from jaxllm.formats import Checkpoint, open_checkpoint, write_checkpoint
 from jaxllm.formats.generation_config import override_defaults
 from jaxllm.formats.open import local_path
 from jaxllm.formats.tokenizer_files import override_template
+from jaxllm.model.costs import multiplied
 from jaxllm.model.packing import unpack
 from jaxllm.model.params import named, specs
 from jaxllm.ops.choice import choose_backend
@@ -67,7 +68,7 @@ def load(
     tokenizer = override_template(checkpoint.tokenizer, chat_template)
     defaults = override_defaults(checkpoint.defaults, generation_config)
     _check_memory(checkpoint, config, mode, devices)
-    chosen = dataclasses.replace(choose_backend(backend, config, devices), kv_cache=kv_cache)
+    chosen = dataclasses.replace(choose_backend(backend, config, devices, multiplied(config)), kv_cache=kv_cache)
     return Model(
         packed=place(config, chosen, checkpoint.read, mode),
         tokenizer=tokenizer,

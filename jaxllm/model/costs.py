@@ -2,8 +2,18 @@
 
 import math
 
+import jax
+
 from jaxllm.config import Config
-from jaxllm.model.params import specs
+from jaxllm.model.packing import is_linear
+from jaxllm.model.params import layout, specs
+from jaxllm.weights.nodes import Linear
+
+
+def multiplied(config: Config) -> tuple[Linear, ...]:
+    """The declared matrices that a token is multiplied by. The embedding is only looked up."""
+    nodes = jax.tree.leaves(layout(config).replace(embedding=None), is_leaf=is_linear)
+    return tuple(filter(is_linear, nodes))
 
 
 def layer_products(config: Config) -> int:

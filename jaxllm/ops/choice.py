@@ -12,12 +12,14 @@ from jaxllm.backend import Backend, Choice, Implementation
 from jaxllm.config import Config
 from jaxllm.ops import gpu_check, sample
 from jaxllm.ops.cpu import bridge
+from jaxllm.weights.nodes import Linear
 
 NAMES = ("auto", "xla", "numba", "pallas")
 HOPPER = "9.0"  # The compute capability of an H100 and an H200.
 
 
-def choose_backend(name: str, config: Config, mesh: Mesh | None = None) -> Backend:
+def choose_backend(name: str, config: Config, mesh: Mesh | None = None, linears: tuple[Linear, ...] = ()) -> Backend:
+    """`linears` are the model's declared matrices, on whose sizes the GPU kernels are checked."""
     if name not in NAMES:
         raise ValueError(f"backend is {name!r}, but must be one of {', '.join(NAMES)}")
     device = mesh.devices.flat[0] if mesh else jax.local_devices()[0]
@@ -46,7 +48,7 @@ def choose_backend(name: str, config: Config, mesh: Mesh | None = None) -> Backe
         if mesh or getattr(device, "compute_capability", None) != HOPPER or config.dtype == "float32":
             rest = Choice("xla", "the kernels are for 16-bit floats on one Hopper GPU")
         elif sampler.name == "pallas":
-            rest = checked(gpu_check.self_check, config)
+            rest = checked(gpu_check.self_check, config, linears)
     return Backend(linear=rest, attend=rest, sample=sampler, mesh=mesh)
 
 

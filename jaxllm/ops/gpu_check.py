@@ -5,6 +5,7 @@ It compiles two programs, whatever the model: one makes the matrices, and one ru
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +17,7 @@ from jaxllm.backend import Backend, Choice
 from jaxllm.cache.batch import FULL, Batch
 from jaxllm.cache.state import KVPages
 from jaxllm.cache.store import Store
-from jaxllm.config import PAGE, Activation, Attention, Config, Dense, Experts
+from jaxllm.config import PAGE, Activation, Attention, Config
 from jaxllm.ops.attend import attend
 from jaxllm.ops.heads import Projections
 from jaxllm.ops.linear import linear
@@ -48,9 +49,9 @@ class Product(NamedTuple):
     stacked: bool = False  # Each row picks its expert.
 
 
-def self_check(config: Config) -> None:
-    """Raises unless each kernel compiles and gives what its reference gives."""
-    for name, error in jax.device_get(errors(cases(config))).items():
+def self_check(config: Config, linears: Sequence[Linear]) -> None:
+    """Raises unless each kernel compiles and gives what its reference gives. `linears` hold each tensor's `Spec`."""
+    for name, error in jax.device_get(errors(cases(config, linears))).items():
         if not error < TOLERANCE:
             raise RuntimeError(f"for {name}, their results are {error:.1%} from the reference's")
 
@@ -65,7 +66,7 @@ def errors(cases: dict[str, Case]) -> dict[str, Array]:
     return {name: jnp.stack([error(*pair) for pair in case()]).max() for name, case in cases.items()}
 
 
-def cases(config: Config) -> dict[str, Case]:
+def cases(config: Config, linears: Sequence[Linear]) -> dict[str, Case]:
     from jaxllm.ops.gpu.attend import FEW_TOKENS  # Pallas is slow to import.
     from jaxllm.ops.gpu.linear import DECODED_ROWS
 
@@ -79,7 +80,7 @@ def cases(config: Config) -> dict[str, Case]:
         found[f"{name}, prefill"] = _attention_case(random, mixer, [FEW_TOKENS, 1, 3])
 
     forms = []
-    for index, product in enumerate(_products(config)):
+    for index, product in enumerate(_products(config, linears)):
         forms.append((product, None, [1]))
         if not product.stacked and (bits := bits_for(product.name, "int4")):
             # The kernels of prefill are slow to compile, and their blocks are the same for every matrix.
@@ -90,30 +91,33 @@ def cases(config: Config) -> dict[str, Case]:
     for (product, bits, row_counts), period, weights in zip(forms, periods, packed, strict=True):
         tensor = f"an expert's {product.name}" if product.stacked else product.name
         name = f"{tensor} of {product.outputs} × {product.inputs} in {f'int{bits}' if bits else config.dtype}"
+        if f"{name}, batch 1" in found:  # The same tensor in another kind of layer.
+            name += f" (form {len(found)})"
         for rows in row_counts:
             found[f"{name}, batch {rows}"] = _linear_case(random, product, rows, period, weights)
     return found
 
 
-def _products(config: Config) -> list[Product]:
-    width, biases, adds = config.width, config.biases, not config.sandwich_norms
+def _products(config: Config, linears: Sequence[Linear]) -> list[Product]:
+    """One for each size and kind. What reads the residual stream has a norm, and what writes it adds to it."""
     products = []
-    for mixer in config.attentions:
-        kv = mixer.kv_heads * (mixer.head_dim + mixer.value_dim) if mixer.kv_layer is None else 0
-        products += [
-            Product("q", mixer.heads * mixer.head_dim + kv, width, normed=True, biased="qkv" in biases),
-            Product("out", width, mixer.heads * mixer.value_dim, biased="attention_out" in biases, residual=adds),
-        ]
-    for ffn in (layer.ffn for layer in config.layer_configs):
-        if isinstance(ffn, Experts):
-            products.append(Product("router", ffn.count, width, normed=True))
-        if ffn:
-            kind = functools.partial(Product, biased="ffn" in biases, stacked=isinstance(ffn, Experts))
-            products += [
-                kind("up", ffn.hidden, width, normed=True, activation=config.activation, gated=config.gated),
-                kind("down", width, ffn.hidden, residual=adds and isinstance(ffn, Dense)),
-            ]
-    return [*dict.fromkeys(products), Product("head", config.vocab, width, normed=True, biased="head" in biases)]
+    for weights in linears:
+        specs: Any = weights.matrices
+        first, gated = specs[0], bool(weights.activation) and len(specs) == 2
+        stacked = len(first.shape) == 3
+        product = Product(
+            name=first.name.rpartition(".")[2],
+            outputs=first.shape[-2] if gated else sum(spec.shape[-2] for spec in specs),
+            inputs=first.shape[-1],
+            normed=first.axes[-1] == "width",
+            biased=bool(weights.biases),
+            activation=weights.activation,
+            gated=gated,
+            residual=first.axes[-2] == "width" and not stacked and not config.sandwich_norms,
+            stacked=stacked,
+        )
+        products.append(product)
+    return list(dict.fromkeys(products))
 
 
 class _Random:
