@@ -33,9 +33,11 @@ UNITS = [
     *[(f"attend.{name}",) for name in ("main", "split", "mix")],
     *[(name,) for name in ("handler.handler", "activations.prepare", "linear.main", "linear.multiply")],
     *[(name,) for name in ("heads.write", "segments.segment", "sample.row")],
+    *[(f"experts.{name}",) for name in ("route", "gated", "combine")],
     ("products.plain", "float16", 2),
     ("products.pairs", 2),
-    ("products.quantized", 6, "float16", 8, 2, 0, False, 2),
+    ("products.quantized", 6, "float16", 8, 2, 0, False, "", 2),
+    ("products.quantized", 4, "int8", 1, 0, 0, False, bytes(range(16)).hex(), 2),
 ]
 GENERATE = f"""
 import jaxllm

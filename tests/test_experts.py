@@ -3,6 +3,7 @@
 import functools
 from dataclasses import replace
 
+import gguf
 import guarded
 import jax
 import numpy as np
@@ -14,7 +15,15 @@ from jaxllm.backend import Backend, Choice
 from jaxllm.config import Config, Dense, Experts, LayerConfig
 from jaxllm.config.feed_forwards import ClampedSwiglu
 from jaxllm.engine.placing import place
+from jaxllm.formats.families import experts as mixtures
+from jaxllm.formats.fields import Fields
 from jaxllm.model import feed_forward
+from jaxllm.model.packing import pack_linear, unpack_linear
+from jaxllm.ops.cpu.pages import HugePages
+from jaxllm.ops.linear import linear
+from jaxllm.weights.banded import Banded
+from jaxllm.weights.mxfp4 import from_mxfp4
+from jaxllm.weights.nodes import Linear
 from jaxllm.weights.quantize import bits_for, quantize
 
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the kernels are for CPUs")
@@ -179,3 +188,81 @@ def test_on_a_mesh_and_quantised(kind, mode):
 def test_impossible_experts_are_refused(changes, message):
     with pytest.raises(ValueError, match=message):
         replace(USUAL, **changes)
+
+
+def parsed(mixture, **keys):
+    return mixture.experts(Fields(mixture.defaults | {"num_hidden_layers": 4, "intermediate_size": 40} | keys))
+
+
+@pytest.mark.parametrize(
+    ("mixture", "keys", "dense_layers"),
+    [
+        (mixtures.QWEN3_NEXT, {"decoder_sparse_step": 2, "mlp_only_layers": [3]}, (0, 2, 3)),
+        (mixtures.LFM2_MOE, {}, (0, 1)),
+        (mixtures.DEEPSEEK_V3, {"first_k_dense_replace": 9}, (0, 1, 2, 3)),
+        (mixtures.GLM4_MOE_LITE, {}, (0,)),
+        (mixtures.GLM4_MOE_LITE, {"mlp_layer_types": ["sparse", "dense"] * 2}, (1, 3)),
+    ],
+)
+def test_each_family_says_which_layers_are_dense(mixture, keys, dense_layers):
+    assert parsed(mixture, **keys).dense_layers == dense_layers
+
+
+@pytest.mark.parametrize(
+    ("mixture", "key", "value"),
+    [
+        (mixtures.QWEN3_5_MOE, "norm_topk_prob", False),
+        (mixtures.QWEN4_MOE, "mlp_only_layers", [0]),
+        (mixtures.GPT_OSS, "experts_per_token", 2),
+        (mixtures.MIXTRAL, "num_experts_per_tok", 9),
+        (mixtures.DEEPSEEK_V3, "scoring_func", "softmax"),
+        (mixtures.DEEPSEEK_V3, "topk_group", 9),
+        (mixtures.GLM4_MOE_LITE, "mlp_layer_types", ["dense"]),
+    ],
+)
+def test_a_key_that_cannot_be_applied_is_refused(mixture, key, value):
+    with pytest.raises(ValueError, match=key):
+        parsed(mixture, **{key: value})
+
+
+def mxfp4(*shape, spread=1.0):
+    """A matrix that gguf quantised, and the values that gguf reads from it."""
+    kind = gguf.GGMLQuantizationType.MXFP4
+    stored = gguf.quantize(np.random.default_rng(0).standard_normal(shape, np.float32) * np.float32(spread), kind)
+    blocks = stored.reshape(*shape[:-1], -1, 17)
+    return from_mxfp4(blocks[..., 1:], blocks[..., 0], adjacent=False), gguf.dequantize(stored, kind)
+
+
+def test_mxfp4_keeps_every_value_in_the_same_bytes():
+    matrix, values = mxfp4(40, 96, spread=np.append(0, np.geomspace(1e-30, 1e30, 39))[:, None])
+    assert matrix.nbytes == 40 * 3 * 17
+    np.testing.assert_array_equal(jax.jit(lambda matrix: matrix.dequantize())(matrix), values)
+    for_gpu = jax.jit(lambda matrix: Banded.create(matrix)[np.arange(40)].dequantize())
+    np.testing.assert_array_equal(for_gpu(matrix), values)
+
+
+def test_mxfp4_from_safetensors_has_adjacent_inputs_in_a_byte():
+    random = np.random.default_rng(0)
+    codes, scales = (
+        random.integers(16, size=(2, 5, 3, 32), dtype=np.uint8),
+        random.integers(99, 140, (2, 5, 3), np.uint8),
+    )
+    values = np.where(codes < 8, 1, -1) * np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes % 8]
+    values *= 2 ** (scales[..., None] - 127.0)
+    matrix = from_mxfp4(codes[..., ::2] | codes[..., 1::2] << 4, scales)
+    np.testing.assert_array_equal(jax.jit(lambda matrix: matrix.dequantize())(matrix), values.reshape(2, 5, 96))
+    with pytest.raises(ValueError, match="MXFP4 needs"):
+        from_mxfp4(codes, scales)
+
+
+@on_cpu
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.slow)])
+def test_mxfp4_experts_on_the_kernels(dtype):
+    matrix, values = mxfp4(3, 45, 96, spread=np.append(0, np.geomspace(0.01, 10, 44))[:, None])
+    weights, chosen = Linear((matrix,), dtype=dtype), np.array([2, 0], np.int32)
+    packed = pack_linear(weights, NUMBA, HugePages())
+    x = np.random.default_rng(1).integers(-127, 128, (2, 96)).astype(np.float32)
+    x[:, ::32] = 127  # So rounding to int8 changes nothing.
+    result = jax.jit(linear)(x, packed, experts=chosen)
+    np.testing.assert_allclose(result, np.einsum("roi,ri->ro", np.float64(values[chosen]), x), rtol=1e-5, atol=1e-3)
+    jax.tree.map(np.testing.assert_array_equal, unpack_linear(packed), weights)

@@ -21,6 +21,7 @@ class Banded(struct.PyTreeNode):
     @staticmethod
     @jax.jit
     def create(matrix: Quantized) -> "Banded":
+        matrix = matrix.linear_form()  # The kernel has no codebook.
         outputs, inputs = matrix.shape[0], matrix.shape[1] + matrix.padding
 
         def tiled(part: Array) -> Array:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import Array, Float, Int8, UInt8
+from jaxtyping import Array, Float, Int8, Shaped, UInt8
 
 CHUNK = 32  # Inputs whose codes are stored together.
 PLANES = {4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}  # The widths that a code is cut into, low bits first.
@@ -18,16 +18,19 @@ class Quantized(struct.PyTreeNode):
     Scales and mins cover blocks of 32 or 256 inputs, and their int8 factors cover groups of 16 or 32. An absent
     factor is 1 and an absent min is 0. Inputs are padded to whole chunks. A chunk stores its planes in turn: a plane
     of width w takes 4w bytes, and holds input i in byte `i % 4w` at bit `w * (i // 4w)`.
+
+    With a `codebook` of 16 bytes, each code of four bits first picks one of them. An int8 scale n stands for `2 ** n`.
     """
 
     codes: UInt8[Array, "*experts outputs bytes"]
-    scales: Float[Array, "*experts outputs blocks"]  # float16 or float32
+    scales: Shaped[Array, "*experts outputs blocks"]  # float16, float32 or int8
     group_scales: Int8[Array, "*experts outputs groups"] | None = None
     mins: Float[Array, "*experts outputs blocks"] | None = None
     group_mins: Int8[Array, "*experts outputs groups"] | None = None
     bits: int = struct.field(pytree_node=False, default=8)
     zero: int = struct.field(pytree_node=False, default=128)
     padding: int = struct.field(pytree_node=False, default=0)
+    codebook: tuple[int, ...] | None = struct.field(pytree_node=False, default=None)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -41,7 +44,20 @@ class Quantized(struct.PyTreeNode):
         """Select experts or outputs."""
         return jax.tree.map(lambda part: part[rows], self)
 
+    def linear_form(self) -> "Quantized":
+        """The same values without a codebook, and with scales that are floats."""
+        matrix = self
+        if self.codebook:
+            codes = jnp.take(jnp.array(self.codebook, jnp.uint8), join_planes(self.codes, self.bits), mode="clip")
+            matrix = matrix.replace(codes=codes, bits=8, codebook=None)
+        if self.scales.dtype == jnp.int8:  # Below float32's normal range, a power of two counts as zero.
+            exponents = jnp.maximum(jnp.asarray(self.scales, jnp.int32) + 127, 0)
+            matrix = matrix.replace(scales=(exponents << 23).view(jnp.float32))
+        return matrix
+
     def dequantize(self) -> Float[Array, "*experts outputs inputs"]:
+        if self.codebook or self.scales.dtype == jnp.int8:
+            return self.linear_form().dequantize()
         codes = join_planes(self.codes, self.bits)
 
         def per_input(factor: Array | None) -> Array | float:

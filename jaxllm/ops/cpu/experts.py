@@ -40,7 +40,7 @@ def route(
         "selection_bias": (selection_bias, (ffn.count,)),
         "expert_scales": (expert_scales, (ffn.count,)),
     }
-    shapes = dict.fromkeys(("experts", "weights", "live_choices"), (tokens, ffn.per_token))
+    shapes: dict[str, tuple[int, ...]] = dict.fromkeys(("experts", "weights", "live_choices"), (tokens, ffn.per_token))
     results = bridge.call("route", _main("route"), ROUTE, scalars, operands, shapes)
     return Routing(results["experts"], results["weights"], results["live_choices"])
 

@@ -103,9 +103,11 @@ def _product(matrix: Tiled, dtype: str) -> tuple[str, tuple[Any, ...], dict[str,
         mins = (words.mins is not None) + (words.group_mins is not None)
         counts = [chunks * words.bits, chunks / block, chunks * groups, chunks / block, chunks]
         parts = [words.codes, *(getattr(words, part) for part in PARTS)]
-        if groups < 2 + (not mins) and all(p is None or p.shape[-2] == n for p, n in zip(parts, counts, strict=True)):
+        parts_fit = all(p is None or p.shape[-2] == n for p, n in zip(parts, counts, strict=True))
+        codebook = bytes(words.codebook or ())
+        if groups < 2 + (not mins) and parts_fit and len(codebook) in (0, 16 if words.bits == 4 else 0):
             exact = dtype == "float32"
-            product = ("products.quantized", words.bits, others[0], block, groups, mins, exact)
+            product = ("products.quantized", words.bits, others[0], block, groups, mins, exact, codebook.hex())
             return "float32" if exact else "int8", product, {"depth": chunks, "zero": words.zero, "group": groups}
     elif stored == "bfloat16" and words.shape[-2] == -(-inputs // 2):
         return stored, ("products.pairs",), {"depth": words.shape[-2]}

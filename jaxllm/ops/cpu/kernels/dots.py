@@ -102,7 +102,29 @@ def _quads(builder: Any, sums: Any, codes: Any, x: Any, bits: int) -> Any:
     return sums
 
 
-def _codes(builder: Any, chunk: Any, quad: int, bits: int) -> Any:
+def _looked_up(builder: Any, codes: Any, codebook: bytes) -> Any:
+    """Replace each byte, which is below 16, by that entry of the codebook."""
+    if has("avx2"):
+        lanes, name = (16, "avx512.pshuf.b.512") if has("avx512bw") else (8, "avx2.pshuf.b")
+
+        def shuffle(part: Any) -> Any:
+            indices = _cut(builder, part, 8)
+            table = indices.type(list(codebook) * (lanes // 4))
+            return builder.bitcast(call_llvm(builder, f"llvm.x86.{name}", indices.type, table, indices), part.type)
+
+        return _by_register(builder, lanes, shuffle, codes)
+    indices = _cut(builder, codes, 8)
+
+    def everywhere(byte: int) -> Any:
+        return indices.type([byte] * indices.type.count)
+
+    entries = everywhere(0)
+    for index, entry in enumerate(codebook):
+        entries = builder.select(builder.icmp_unsigned("==", indices, everywhere(index)), everywhere(entry), entries)
+    return builder.bitcast(entries, WORDS)
+
+
+def _codes(builder: Any, chunk: Any, quad: int, bits: int, codebook: bytes) -> Any:
     """The codes of a chunk's inputs from `4 * quad` on, one to a byte, out of the planes that `Quantized` describes."""
     codes, low = _constant(0), 0
     for width in PLANES[bits]:
@@ -111,34 +133,39 @@ def _codes(builder: Any, chunk: Any, quad: int, bits: int) -> Any:
         moved = builder.lshr(plane, _constant(shift)) if shift >= 0 else builder.shl(plane, _constant(-shift))
         codes = builder.or_(codes, builder.and_(moved, _constant(((2**width - 1) << low) * 0x01010101)))
         low += width
-    return codes
+    return _looked_up(builder, codes, codebook) if codebook else codes
 
 
-@primitive
-def load_codes(_: Any, chunk: Any, bits: Any) -> Any:
-    """A chunk's 32 codes for each lane, as eight rows of four bytes."""
+def code_loader(codebook: bytes) -> Any:
+    @primitive
+    def load_codes(_: Any, chunk: Any, bits: Any) -> Any:
+        """A chunk's 32 codes for each lane, as eight rows of four bytes."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return join(builder, [_codes(builder, args[0], quad, bits.literal_value) for quad in range(8)])
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return join(builder, [_codes(builder, args[0], quad, bits.literal_value, codebook) for quad in range(8)])
 
-    return VectorType(types.uint32, 8)(chunk, bits), emit
+        return VectorType(types.uint32, 8)(chunk, bits), emit
+
+    return load_codes
 
 
-@primitive
-def dot_codes(_: Any, sums: Any, chunk: Any, x: Any, stride: Any, bits: Any, first: Any, last: Any) -> Any:
-    """Add to each row the products of a chunk's codes with that row's int8 activations, for a range of quads."""
+def code_multiplier(codebook: bytes) -> Any:
+    @primitive
+    def dot_codes(_: Any, sums: Any, chunk: Any, x: Any, stride: Any, bits: Any, first: Any, last: Any) -> Any:
+        """Add to each row the products of a chunk's codes with that row's int8 activations, for a range of quads."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        rows = rows_of(builder, args[0])
-        for quad in range(first.literal_value, last.literal_value):
-            codes, factors = (
-                _codes(builder, args[1], quad, bits.literal_value),
-                read_column(builder, args[2], args[3], len(rows), quad),
-            )
-            rows = [
-                _quads(builder, row, codes, factor, bits.literal_value)
-                for row, factor in zip(rows, factors, strict=True)
-            ]
-        return join(builder, rows)
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            rows = rows_of(builder, args[0])
+            widest = max(codebook).bit_length() if codebook else bits.literal_value
+            for quad in range(first.literal_value, last.literal_value):
+                codes = _codes(builder, args[1], quad, bits.literal_value, codebook)
+                factors = read_column(builder, args[2], args[3], len(rows), quad)
+                rows = [_quads(builder, row, codes, factor, widest) for row, factor in zip(rows, factors, strict=True)]
+            return join(builder, rows)
 
-    return sums(sums, chunk, x, types.int64, bits, first, last), emit
+        return sums(sums, chunk, x, types.int64, bits, first, last), emit
+
+    return dot_codes
+
+
+dot_codes = code_multiplier(codebook=b"")

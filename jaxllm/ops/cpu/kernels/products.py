@@ -5,16 +5,21 @@ A row's sum is added up in the same order whatever rows are beside it, so batchi
 
 import numpy as np
 
-from jaxllm.ops.cpu.kernels.dots import dot_codes, dot_pairs, load_codes
-from jaxllm.ops.cpu.kernels.memory import Unit, floats, prefetch, stack, struct_at, words
+from jaxllm.ops.cpu.kernels.dots import code_loader, code_multiplier, dot_pairs
+from jaxllm.ops.cpu.kernels.memory import Unit, floats, inline, prefetch, signed_bytes, stack, struct_at, words
 from jaxllm.ops.cpu.kernels.transfers import column, load, load_floats, store_rows
-from jaxllm.ops.cpu.kernels.vectors import full, to_float
+from jaxllm.ops.cpu.kernels.vectors import Vector, as_float, full, to_float, where
 from jaxllm.ops.cpu.structs import CHUNK_WORDS, PRODUCT
 from jaxllm.weights.quantized import CHUNK
 from jaxllm.weights.tiled import LANES
 
 product_at = struct_at(PRODUCT)
 SCALE, OFFSETS, SUM = 8, 9, 11  # Places in a chunk of int8 activations.
+
+
+@inline
+def _power_of_two(exponent: Vector) -> Vector:
+    return where(exponent < -126, 0, as_float((exponent + 127) << 23))
 
 
 def plain(stored: str, rows: int) -> Unit:
@@ -50,20 +55,25 @@ def pairs(rows: int) -> Unit:
     return unit
 
 
-def quantized(bits: int, stored: str, block: int, groups: int, mins: int, exact: bool, rows: int) -> Unit:
+def quantized(
+    bits: int, stored: str, block: int, groups: int, mins: int, exact: bool, codebook: str, rows: int
+) -> Unit:
     """Weights in any form of `Quantized`, and int8 activations, or float32 ones if `exact`.
 
     A scale of the stored type covers `block` chunks, and a chunk has 0 to 2 `groups` with a factor of their own.
-    `mins` is 1 where there are mins, and 2 where they have factors too.
+    `mins` is 1 where there are mins, and 2 where they have factors too. The `codebook` is in hex, or empty.
     """
     scale_bytes, lines, first_quads = LANES * np.dtype(stored).itemsize, 2 * bits, 4 if groups == 2 else 8
+    are_exponents = stored == "int8"
+    load_codes, dot_codes = code_loader(bytes.fromhex(codebook)), code_multiplier(bytes.fromhex(codebook))
 
     def unit(at: int, _: int) -> int:
         p, sums, unpacked = product_at(at), full(0, rows), words(stack(8 * LANES))
         ahead, stride, step = p.ahead, p.x_stride, p.ahead_step // lines
         for outer in range(p.depth // block):
             prefetch(p.scales + (outer + 16) * scale_bytes, 0, 1)
-            scale = load_floats(p.scales + outer * scale_bytes, stored)
+            at_scale = p.scales + outer * scale_bytes
+            scale = _power_of_two(load(signed_bytes(at_scale))) if are_exponents else load_floats(at_scale, stored)
             floor = load_floats(p.mins + outer * 2 * LANES, "float16") if mins else full(0, 1)
             for chunk in range(outer * block, (outer + 1) * block):
                 prefetch(ahead, step, lines)
