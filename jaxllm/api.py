@@ -14,8 +14,10 @@ from jaxllm.model.packing import pack
 from jaxllm.model.params import Params, random_params
 from jaxllm.ops.sample import sample
 from jaxllm.sampling import SamplerState, Sampling
+from jaxllm.text.tools import CallDelta, ToolCall
 
 __all__ = [
+    "CallDelta",
     "Chat",
     "Config",
     "Generation",
@@ -28,6 +30,7 @@ __all__ = [
     "SamplerState",
     "Sampling",
     "Score",
+    "ToolCall",
     "attention",
     "decode",
     "forward",

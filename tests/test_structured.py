@@ -8,7 +8,6 @@ import serving
 from serving import TOOLS, say
 
 import jaxllm
-from jaxllm.engine import settings
 
 
 def record(**properties):
@@ -72,28 +71,7 @@ def test_a_bad_schema_is_an_error_before_anything_runs(model):
         jaxllm.stream(model, "JSON", schema={"type": "text"})
 
 
-@pytest.mark.parametrize(
-    ("script", "text", "calls"),
-    [
-        ("hermes", "On it.", [("weather", {"city": "Zürich"}), ("now", {})]),
-        ("llama", "", [("weather", {"city": "Oslo"})]),
-        ("prose", serving.SCRIPTS["prose"], []),
-    ],
-)
-def test_tool_calls_come_back_parsed(model, monkeypatch, script, text, calls):
-    monkeypatch.setattr(settings, "_equipped", serving.scripted(settings._equipped))
-    result = jaxllm.generate(model, say(f"play {script}"), tools=TOOLS)
-    assert model.tokenizer.decode(result.prompt_tokens).startswith("weather;now;")
-    assert (result.text, result.finish_reason) == (text, "tool_calls" if calls else "stop")
-    assert [(call.name, call.arguments) for call in result.tool_calls] == calls
-
-    pieces = list(jaxllm.stream(model, say(f"play {script}"), tools=TOOLS))
-    assert "".join(piece.text for piece in pieces) == text
-    assert [call for piece in pieces for call in piece.tool_calls] == result.tool_calls
-    assert pieces[-1].finish_reason == result.finish_reason
-
-
 def test_a_template_that_ignores_tools_is_an_error():
-    model = serving.load(template="{% for message in messages %}{{ message.content }}{% endfor %}")
+    model = serving.load(template="<tool_call>{% for message in messages %}{{ message.content }}{% endfor %}")
     with pytest.raises(ValueError, match="ignores tools"):
         jaxllm.generate(model, say("Hi"), tools=TOOLS)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxllm.formats.tokenizer_files import load_tokenizer
-from jaxllm.text.grammar import Grammar
+from jaxllm.text.grammar import Answer, Grammar, Vocabulary
 from jaxllm.text.stream import TextStream
 
 FOLDER = Path(__file__).parent / "fixtures" / "text"
@@ -31,6 +31,10 @@ SCHEMAS = [
 ]
 
 
+def compiled(tokenizer, schema, vocab, eos_ids):
+    return Grammar(Vocabulary(tokenizer, vocab, eos_ids), "start: @answer", Answer.of({"schema": schema}))
+
+
 def allowed(grammar, vocab=VOCAB):
     row = np.full(-(-vocab // 32), 0xFFFFFFFF, np.uint32)
     grammar.fill(row)
@@ -38,7 +42,7 @@ def allowed(grammar, vocab=VOCAB):
 
 
 def walk(tokenizer, schema, eos_ids, choose):
-    grammar, stream, text = Grammar(tokenizer, schema, VOCAB, eos_ids), TextStream(tokenizer, []), ""
+    grammar, stream, text = compiled(tokenizer, schema, VOCAB, eos_ids), TextStream(tokenizer, []), ""
     for _ in range(2000):
         token = int(choose(allowed(grammar)))
         grammar.advance(token)
@@ -75,7 +79,7 @@ def test_a_model_that_loves_whitespace_still_finishes():
 
 def test_every_end_token_and_nothing_else_follows_complete_json():
     ends = [BYTES.eos_id, *BYTES.encode("x"), VOCAB - 1]
-    grammar = Grammar(BYTES, {"type": "object"}, VOCAB, ends)
+    grammar = compiled(BYTES, {"type": "object"}, VOCAB, ends)
     for token in BYTES.encode('{"a": "red"}'):
         assert not set(ends) & set(allowed(grammar))
         grammar.advance(token)
@@ -85,14 +89,14 @@ def test_every_end_token_and_nothing_else_follows_complete_json():
 
 
 def test_a_head_smaller_than_the_tokenizer():
-    grammar = Grammar(BYTES, {"type": "string"}, 70, [1])
+    grammar = compiled(BYTES, {"type": "string"}, 70, [1])
     grammar.advance(*BYTES.encode('"'))
     assert allowed(grammar, 70).max() == 69
 
 
 def test_a_barred_token_is_an_error():
     with pytest.raises(ValueError, match="does not allow"):
-        Grammar(BYTES, {"type": "object"}, VOCAB, [1]).advance(*BYTES.encode("a"))
+        compiled(BYTES, {"type": "object"}, VOCAB, [1]).advance(*BYTES.encode("a"))
 
 
 def nested(depth):
@@ -107,7 +111,7 @@ def nested(depth):
         {"type": "string", "pattern": "("},
         {"type": "integer", "minimum": 2, "maximum": 1},
         {"$ref": "#/$defs/missing"},
-        {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}},
+        {"not": {"type": "array"}, "x-guidance": {"lenient": True}},
         {"$ref": "#"},
         {"oneOf": [{"type": "integer"}, {"type": "number"}]},
         {"const": {1, 2}},
@@ -116,11 +120,11 @@ def nested(depth):
 )
 def test_bad_schemas_fail_at_once(schema):
     with pytest.raises(ValueError, match="schema") as caught:
-        Grammar(BYTES, schema, VOCAB, [1])
+        compiled(BYTES, schema, VOCAB, [1])
     assert "\n" not in str(caught.value)
 
 
 def test_a_missing_extra_gives_the_install_line(monkeypatch):
     monkeypatch.setitem(sys.modules, "llguidance", None)
     with pytest.raises(ValueError, match="pip install llguidance"):
-        Grammar(BYTES, {}, VOCAB, [1])
+        compiled(BYTES, {}, VOCAB, [1])

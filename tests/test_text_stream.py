@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxllm.formats.tokenizer_files import load_tokenizer
+from jaxllm.text.reply import Reply, ReplySettings
 from jaxllm.text.stops import Stops, stops_for
 from jaxllm.text.stream import TextStream
 from jaxllm.text.terminal import printable
@@ -17,6 +18,12 @@ both = pytest.mark.parametrize("tokenizer", [BYTES, PIECES])
 
 def pieces(stream, tokens):
     return [*map(stream.push, tokens), stream.flush()]
+
+
+def stopped(text, stops):
+    """The pieces of a reply, and the stop string that ended it."""
+    reply = Reply(BYTES, ReplySettings(stops))
+    return [parsed.text for parsed in (*map(reply.push, BYTES.encode(text)), reply.finish())], reply.stop_string
 
 
 def ids(tokenizer, *names):
@@ -57,29 +64,27 @@ def test_broken_bytes_and_spare_ids_stream_as_they_decode(tokens):
 
 
 def test_a_stop_across_tokens():
-    stream = TextStream(BYTES, [], stops_for(["END"]))
-    assert "".join(pieces(stream, BYTES.encode("ok END! more"))) == "ok "
-    assert stream.stopped
+    shown, stop = stopped("ok END! more", stops_for(["END"]))
+    assert ("".join(shown), stop) == ("ok ", "END")
 
 
 def test_held_text_arrives_at_the_end():
-    stream = TextStream(BYTES, [], stops_for(["cats"]))
-    *shown, held = pieces(stream, BYTES.encode("one cat"))
-    assert ("".join(shown), held, stream.stopped) == ("one ", "cat", False)
+    (*shown, held), stop = stopped("one cat", stops_for(["cats"]))
+    assert ("".join(shown), held, stop) == ("one ", "cat", None)
 
 
 @given(text=st.text("cat ", max_size=30), stop=st.lists(st.text("cat ", min_size=1, max_size=5), max_size=5))
 def test_text_ends_before_the_first_stop_to_be_completed(text, stop):
     found = [(text.find(string) + len(string), text.find(string)) for string in stop if string in text]
-    stream = TextStream(BYTES, [], stops_for(stop))
-    assert "".join(pieces(stream, BYTES.encode(text))) == (text[: min(found)[1]] if found else text)
-    assert stream.stopped == bool(found)
+    shown, ended_by = stopped(text, stops_for(stop))
+    end, start = min(found, default=(len(text), len(text)))
+    assert ("".join(shown), ended_by) == (text[:start], text[start:end] or None)
 
 
 def test_many_stops_share_one_matcher():
     stop = [f"<{number}>" for number in range(1000)]
     assert stops_for(stop) is stops_for(list(stop))
-    assert "".join(pieces(TextStream(BYTES, [], stops_for(stop)), BYTES.encode("a <1000> <999> b"))) == "a <1000> "
+    assert "".join(stopped("a <1000> <999> b", stops_for(stop))[0]) == "a <1000> "
 
 
 @pytest.mark.parametrize("count", [1, 1000])
@@ -93,7 +98,7 @@ def test_a_character_costs_the_same_however_many_stops_there_are(count):
 
     stops, text = Stops(tuple(f"{'a' * (number % 99)}{number}!" for number in range(count))), ("a" * 98 + "98?") * 40
     stops._children = Counting(stops._children)
-    assert "".join(pieces(TextStream(BYTES, [], stops), BYTES.encode(text))) == text
+    assert "".join(stopped(text, stops)[0]) == text
     assert len(text) <= stops._children.reads <= 3 * len(text)
 
 
@@ -106,8 +111,8 @@ def test_bad_stops(stop):
 def test_special_tokens_show_only_when_kept_and_can_stop():
     tokens = BYTES.encode("a<tool_call>b<|start|>c")
     assert "".join(pieces(TextStream(BYTES, []), tokens)) == "abc"
-    assert "".join(pieces(TextStream(BYTES, [], keep=["<tool_call>"]), tokens)) == "a<tool_call>bc"
-    assert "".join(pieces(TextStream(BYTES, [], stops_for(["<|start|>"])), tokens)) == "ab"
+    assert "".join(pieces(TextStream(BYTES, [], keep=ids(BYTES, "<tool_call>")), tokens)) == "a<tool_call>bc"
+    assert "".join(stopped("a<tool_call>b<|start|>c", stops_for(["<|start|>"]))[0]) == "ab"
 
 
 def test_printable():

@@ -253,6 +253,6 @@ def test_a_template_that_ignores_tools_says_so():
 
 
 def test_importing_loads_neither_jax_nor_llguidance():
-    modules = "import sys, jaxllm.text.stream, jaxllm.text.tools, jaxllm.text.grammar"
+    modules = "import sys, jaxllm.text.reply"
     check = f"{modules}; assert not {{'jax', 'llguidance'}} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True, cwd=Path(__file__).parents[1])

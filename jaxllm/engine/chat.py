@@ -41,6 +41,12 @@ class Chat:
                 yield piece
 
     def _record(self, text: str, reply: Generation) -> None:
-        calls = [{"type": "function", "function": {"name": c.name, "arguments": c.arguments}} for c in reply.tool_calls]
-        answer = {"role": "assistant", "content": reply.text} | ({"tool_calls": calls} if calls else {})
+        answer: dict[str, Any] = {"role": "assistant", "content": reply.text}
+        if reply.reasoning:
+            answer["reasoning_content"] = reply.reasoning
+        if reply.tool_calls:
+            answer["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for call in reply.tool_calls
+            ]
         self.messages += [{"role": "user", "content": text}, answer]

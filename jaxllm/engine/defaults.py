@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxllm.formats.generation_config import UNSUPPORTED
 from jaxllm.sampling.limits import listed
+from jaxllm.text.grammar import ANSWER_SETTINGS
 
 RANDOM = ("temperature", "top_k", "top_p", "min_p")
 
@@ -15,7 +16,8 @@ def applicable_defaults(defaults: Mapping[str, Any], given: Mapping[str, Any]) -
     replaced = set(given)
     if listed(given.get("num_beams", 1)) != [1]:  # The checkpoint's are for sampling.
         replaced.update(RANDOM)
-    if "schema" in given:  # The schema says where the reply ends.
+    is_forced = given.get("tool_choice", "auto") not in ("auto", "none")
+    if is_forced or any(name in given for name in ANSWER_SETTINGS):  # A grammar says where the reply ends.
         replaced.update(("stop", "min_length"))
     for new_tokens, length in ("max_new_tokens", "max_length"), ("min_new_tokens", "min_length"):
         if new_tokens in defaults or new_tokens in given:

@@ -26,6 +26,7 @@ from jaxllm.model.params import Params
 from jaxllm.ops import memory
 from jaxllm.ops.tuning import tuning
 from jaxllm.sharding import data_shards
+from jaxllm.text.grammar import TokenMask, has_token
 
 # Free pages keep their memory up to these limits, since the system would be slow to supply it again.
 KEPT_FREE_PAGES, KEPT_FREE_BYTES = 40, 128 << 20
@@ -137,6 +138,8 @@ class Engine:
             return None
         if any(one.request.finished or one.request.drafter or not one.request.pieces for one in launch.placed):
             return None
+        if any(one.request.pause_tokens is not None or one.request.is_constrained for one in launch.placed):
+            return None
         (scheduler,), (plan,) = self.schedulers, launch.plans
         if (following := scheduler.follow(plan)) is None:
             return None
@@ -183,10 +186,12 @@ class Engine:
             request = self.requests[sequence]
             awaits_first_piece = request.streamed and not request.pieces
             sequence.single_steps = bool(request.search or awaits_first_piece)
-            sequence.constrained = request.is_constrained
-            if request.drafter and not request.is_constrained and sequence.is_decoding and not sequence.draft:
+            sequence.max_draws = request.max_draws
+            sequence.constrained = sequence.max_draws == 1
+            if request.drafter and not sequence.constrained and sequence.is_decoding and not sequence.draft:
                 with request.owning_faults():
-                    sequence.draft = request.drafter.propose(request, min(scheduler.room(sequence), MAX_DRAWS) - 1)
+                    room = int(min(scheduler.room(sequence), MAX_DRAWS, sequence.max_draws))
+                    sequence.draft = _before_pause(request.drafter.propose(request, room - 1), request.pause_tokens)
 
     def _masks(self, plans: list[Plan]) -> dict[Sequence, np.ndarray]:
         masks = {}
@@ -278,3 +283,10 @@ class Engine:
         part = min(bucket(total // 32), most) // len(groups)
         wanted = [4 * self.max_batch if group.is_recurrent else self.tuning.first_pool_pages for group in groups]
         return [max(min(pages, part // group.page_bytes), 1) for pages, group in zip(wanted, groups, strict=True)]
+
+
+def _before_pause(draft: list[int], pause_tokens: TokenMask | None) -> list[int]:
+    """The token after a pause may need a mask, so a draft stops short of one."""
+    if pause_tokens is None:
+        return draft
+    return list(itertools.takewhile(lambda token: not has_token(pause_tokens, token), draft))

@@ -43,6 +43,11 @@ class Model:
         return self.packed.config
 
     @property
+    def reasons(self) -> bool:
+        """Whether the model may reason before it answers a message."""
+        return self.tokenizer is not None and self.tokenizer.reasons
+
+    @property
     def backend(self) -> Backend:
         """Print it to see which back end each op got, and why."""
         return self.packed.backend

@@ -8,9 +8,11 @@ from jaxllm.decoding.steps import check_ids
 from jaxllm.engine.model import Model
 from jaxllm.engine.sequence import shared_length
 from jaxllm.text.messages import checked_messages, text_of
+from jaxllm.text.reply_formats import ReplyFormat
 from jaxllm.text.tokenizer import Tokenizer
 
 CHARACTERS_A_TOKEN, ALWAYS_TOKENIZED = 64, 2**20  # Text has about four.
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 def split_prompts(prompt: Any) -> tuple[list[Any], bool]:
@@ -33,7 +35,21 @@ def template_arguments(settings: Mapping[str, Any]) -> dict[str, Any]:
         raise ValueError("chat_template_kwargs must be a dict of the template's variables")
     if taken := {"self", "messages", "tools", "tokenize"} & arguments.keys():
         raise ValueError(f"chat_template_kwargs cannot set {taken.pop()!r}, which is not a variable of its own")
-    return {**arguments, **{name: settings[name] for name in ("tools", "continue_final_message") if settings.get(name)}}
+    own = {name: settings[name] for name in ("tools", "continue_final_message") if settings.get(name)}
+    if settings.get("tool_choice") == "none":  # A model that saw the tools would call them all the same.
+        own.pop("tools", None)
+    if (effort := settings.get("reasoning_effort")) is not None:
+        if effort not in EFFORTS:
+            raise ValueError(f"reasoning_effort is {effort!r:.80}, but must be one of {', '.join(EFFORTS)}")
+        # Each template reads one of these, if any.
+        switches = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
+        arguments = {"reasoning_effort": effort, **switches, **arguments}
+    return {**arguments, **own}
+
+
+def reply_format(model: Model, settings: Mapping[str, Any]) -> ReplyFormat:
+    arguments = template_arguments(settings)
+    return tokenizer_of(model).reply_format(arguments.get("chat_template"), arguments.get("tools"))
 
 
 def opens_turn(prompt: Any, settings: Mapping[str, Any]) -> bool:
@@ -44,7 +60,7 @@ def opens_turn(prompt: Any, settings: Mapping[str, Any]) -> bool:
 def encode(model: Model, prompt: Any, settings: Mapping[str, Any]) -> list[int]:
     arguments = template_arguments(settings)
     if arguments and not is_chat(prompt):
-        names = "tools, continue_final_message and chat_template_kwargs"
+        names = "tools, reasoning_effort, continue_final_message and chat_template_kwargs"
         raise ValueError(f"{names} go to the chat template, so the prompt must be messages")
     return fitted(model, token_ids(model, prompt, **arguments))
 

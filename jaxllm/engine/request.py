@@ -7,21 +7,21 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
-from jaxtyping import UInt32
 
 from jaxllm.engine.results import Best, FinishReason, Generation, Piece
 from jaxllm.engine.sequence import TokenScore
 from jaxllm.sampling import Sampling
 from jaxllm.sampling.bans import Bans
-from jaxllm.text.grammar import Grammar
-from jaxllm.text.stream import TextStream
-from jaxllm.text.tools import ToolCallStream
+from jaxllm.text.grammar import TokenMask
+from jaxllm.text.reply import Reply
+from jaxllm.text.reply_parser import Parsed
 from kernels_pallas.scores import has_penalty
 
 if TYPE_CHECKING:
     from jaxllm.engine.beams import Search
 
 MAX_TOP_LOGPROBS = 20
+NEVER = 2**31 - 1  # As `min_new_tokens`.
 ALL_ALLOWED = 2**32 - 1  # A word of the sampler's mask.
 NAN_LOGITS = "the model gave NaN logits; its weights are probably damaged, so fetch or save them again"
 
@@ -38,9 +38,8 @@ class Request:
     index: int = 0
     wants_logprobs: bool = False
     top_logprobs: int = 0
-    text: TextStream | None = None
-    calls: ToolCallStream | None = None
-    grammar: Grammar | None = None
+    reply: Reply | None = None  # None without a tokenizer, and once it is finished.
+    answer_budget: float = math.inf  # A second budget, for the tokens that are not reasoning.
     bans: Bans | None = None
     drafter: Drafter | None = None
     messages_end: int | None = None  # The tokens of the prompt that a chat's next turn will start with too.
@@ -68,19 +67,36 @@ class Request:
     @property
     def is_constrained(self) -> bool:
         """Whether the host says before each token which ids may come next."""
-        return bool(self.grammar or self.bans)
+        return bool(self.bans or (self.reply and self.reply.has_mask))
 
-    def allowed_after(self, tokens: list[int], vocab: int) -> UInt32[np.ndarray, " words"]:
+    @property
+    def max_draws(self) -> float:
+        """How many tokens may be sampled before the host sees them, if none of them is among the `pause_tokens`."""
+        return 1 if self.bans else self.reply.free_tokens if self.reply else math.inf
+
+    @property
+    def pause_tokens(self) -> TokenMask | None:
+        """The host has to see one of these at once, since the next token may need a mask."""
+        return self.reply.pause_tokens if self.reply and not self.bans else None
+
+    @property
+    def min_new_tokens(self) -> int:
+        if self.reply and self.reply.must_go_on:
+            return NEVER
+        return 0 if self.reply and self.reply.has_mask else int(self.sampling.min_new_tokens[0])
+
+    def allowed_after(self, tokens: list[int], vocab: int) -> TokenMask:
         allowed = np.full(-(-vocab // 32), ALL_ALLOWED, np.uint32)
-        if self.grammar:
-            self.grammar.fill(allowed)
+        if self.reply:
+            self.reply.fill(allowed)
         if self.bans:
             self.bans.mask(allowed, tokens, len(self.prompt))
         return allowed
 
     @property
-    def remaining(self) -> int:
-        return self.budget - (len(self.tokens) - len(self.prompt))
+    def remaining(self) -> float:
+        reasoning_tokens = self.reply.reasoning_tokens if self.reply else 0
+        return min(self.budget, self.answer_budget + reasoning_tokens) - (len(self.tokens) - len(self.prompt))
 
     @property
     def generation(self) -> Generation:
@@ -97,11 +113,10 @@ class Request:
         ended = token in self.eos_ids
         if self.top_logprobs:  # The two are rounded apart, and clients compare them to tell a greedy token.
             best = [(other, logprob if other == token else value) for other, value in best]
-        if self.grammar and not ended:
-            self.grammar.advance(token)
-        piece = self._piece(self.text and ("" if ended else self.text.push(token)), [token], [logprob], [best])
+        parsed = self.reply.push(token) if self.reply and not ended else Parsed()
+        piece = self._piece(parsed, [token], [logprob], [best])
         self.tokens.append(token)
-        if ended or (self.text and self.text.stopped):
+        if ended or (self.reply and self.reply.has_ended):
             self.finish("stop", piece)
         elif self.remaining <= 0:
             self.finish("length", piece)
@@ -109,18 +124,20 @@ class Request:
             self.pieces.append(piece)
 
     def finish(self, reason: FinishReason, last: Piece | None = None) -> None:
-        last = last or self._piece(self.text and "", [], [], [])
-        if self.text:
-            rest = self._piece(self.text.flush(), [], [], [])
-            held, calls = self.calls.flush() if self.calls else ("", [])
-            last.text, last.tool_calls = f"{last.text}{rest.text}{held}", [*last.tool_calls, *rest.tool_calls, *calls]
-            reason = "stop" if self.text.stopped else reason
+        last, reply = last or self._piece(Parsed(), [], [], []), self.reply
+        if reply:
+            rest = reply.finish(next((token for token in last.tokens if token in self.eos_ids), None))
+            last.text = f"{last.text}{rest.text}"
+            last.reasoning = f"{last.reasoning or ''}{rest.reasoning}" or None
+            last.tool_calls += rest.calls
+            last.call_deltas += rest.call_deltas
+            reason = "stop" if reply.stop_string else reason
         pieces = [*self.pieces, last]
         calls = [call for piece in pieces for call in piece.tool_calls]
         last.finish_reason = "tool_calls" if calls and reason == "stop" else reason
         low, high = self.sampling.seed[0].tolist()
         last.generation = Generation(
-            text=self.text and "".join(piece.text or "" for piece in pieces),
+            text=reply and "".join(piece.text or "" for piece in pieces),
             tokens=self.tokens[len(self.prompt) :],
             prompt_tokens=self.prompt,
             finish_reason=last.finish_reason,
@@ -129,9 +146,12 @@ class Request:
             top_logprobs=[x for piece in pieces for x in piece.top_logprobs or ()] if self.top_logprobs else None,
             cached_tokens=self.cached_tokens,
             tool_calls=calls,
+            reasoning="".join(piece.reasoning or "" for piece in pieces) or None,
+            reasoning_tokens=reply.reasoning_tokens if reply else 0,
+            stop_string=reply and reply.stop_string,
         )
         self.pieces.append(last)
-        self.grammar = None  # It can be large, and the result may be kept for long.
+        self.reply = None  # Its grammars can be large, and the result may be kept for long.
         self.finished = True
 
     def accept_scores(self, scores: list[TokenScore]) -> None:
@@ -164,7 +184,14 @@ class Request:
         if self.on_progress:
             self.on_progress()
 
-    def _piece(self, text: str | None, tokens: list[int], logprobs: list[float], best: list[Best]) -> Piece:
-        text, calls = self.calls.push(text) if self.calls and text else (text, [])
-        top = [row[: self.top_logprobs] for row in best] if self.top_logprobs else None
-        return Piece(text, tokens, self.index, logprobs if self.wants_logprobs else None, top, calls)
+    def _piece(self, parsed: Parsed, tokens: list[int], logprobs: list[float], best: list[Best]) -> Piece:
+        return Piece(
+            text=parsed.text if self.reply else None,
+            tokens=tokens,
+            index=self.index,
+            logprobs=logprobs if self.wants_logprobs else None,
+            top_logprobs=[row[: self.top_logprobs] for row in best] if self.top_logprobs else None,
+            tool_calls=parsed.calls,
+            reasoning=parsed.reasoning or None,
+            call_deltas=parsed.call_deltas,
+        )

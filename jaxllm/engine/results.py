@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from jaxllm.text.tools import ToolCall
+from jaxllm.text.tools import CallDelta, ToolCall
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 Best = list[tuple[int, float]]  # The likeliest ids with their log-probabilities, best first.
@@ -11,7 +11,7 @@ Best = list[tuple[int, float]]  # The likeliest ids with their log-probabilities
 
 @dataclass(frozen=True, repr=False)
 class Generation:
-    text: str | None  # The new text, without the end token or the stop string. None if there is no tokenizer.
+    text: str | None  # The answer, without the end token or the stop string. None if there is no tokenizer.
     tokens: list[int]
     prompt_tokens: list[int]
     finish_reason: FinishReason
@@ -20,6 +20,9 @@ class Generation:
     top_logprobs: list[Best] | None = None
     cached_tokens: int = field(default=0, compare=False)
     tool_calls: list[ToolCall] = field(default_factory=list)
+    reasoning: str | None = None  # What the model thought before it answered.
+    reasoning_tokens: int = 0  # How many of `tokens` that took.
+    stop_string: str | None = None  # The one that ended the reply.
 
     def __repr__(self) -> str:
         shown = repr(self.tokens if self.text is None else self.text)
@@ -40,6 +43,8 @@ class Piece:
     tool_calls: list[ToolCall] = field(default_factory=list)
     finish_reason: FinishReason | None = None  # Only the last piece has these two.
     generation: Generation | None = field(default=None, repr=False)
+    reasoning: str | None = None
+    call_deltas: list[CallDelta] = field(default_factory=list)  # Calls as they arrive. `tool_calls` has them whole.
 
 
 @dataclass(frozen=True)

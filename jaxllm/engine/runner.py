@@ -108,7 +108,7 @@ class Runner:
             tokens=after.outputs.last_tokens if after else tokens,  # pyright: ignore[reportArgumentType]
             packed=step.pack(rows, page_tables, len(self._windows), width),  # pyright: ignore[reportArgumentType]
             sampling=self._stacked_settings(),
-            allowed=self._allowed(placed, masks),
+            masks=self._masks(placed, masks, kind),
             targets=_targets(placed, token_count),
         )
         cache, self._state, outputs = self._step(self._flat, tuple(self.pool.layers), self._state, inputs, kind)
@@ -180,6 +180,8 @@ class Runner:
             new_tokens=length - sequence.prompt_length,
             draws=draws if kind.is_burst else min(draws, len(tokens)),  # Another shard's prompt cuts a burst short.
             biased=placed.request.is_biased,
+            min_new_tokens=placed.request.min_new_tokens,
+            pauses=_pause_tokens(placed, kind) is not None,
         )
 
     def _assign_rows(self, plans: list[Plan], requests: Mapping[Sequence, Request], width: int) -> None:
@@ -228,13 +230,18 @@ class Runner:
         assert self._sampling is not None
         return self._sampling
 
-    def _allowed(self, placed: list[Placed], masks: Mapping[Sequence, np.ndarray]) -> Any:
-        rows = {one.row: masks[one.work.sequence] for one in placed if one.work.sequence in masks}
+    def _masks(self, placed: list[Placed], masks: Mapping[Sequence, np.ndarray], kind: StepKind) -> Any:
+        rows = {one.row: masks.get(one.work.sequence, _pause_tokens(one, kind)) for one in placed}
+        rows = {row: mask for row, mask in rows.items() if mask is not None}
         if not rows:
             return None
         allowed = np.full((len(self._settings), -(-self._params.config.vocab // 32)), ALL_ALLOWED, np.uint32)
         allowed[list(rows)] = list(rows.values())
         return allowed
+
+
+def _pause_tokens(placed: Placed, kind: StepKind) -> np.ndarray | None:
+    return placed.request.pause_tokens if kind.is_burst and placed.work.draws > 1 else None
 
 
 def _scored_positions(work: Work) -> range:

@@ -184,6 +184,7 @@ class Scheduler:
             draft = sequence.draft[: max(most, 0)]
             left -= len(draft)
             draws = min(1 if sequence.constrained else len(draft) + steps, self.room(sequence))
+            draws = int(min(draws, sequence.max_draws))
             work[sequence] = Work(sequence, sequence.computed, sequence.tokens[sequence.computed :] + draft, draws)
         budget = self.config.prefill_budget if decoding else math.inf
         for sequence, count in self._chunks(prompts, left, budget).items():
@@ -194,9 +195,11 @@ class Scheduler:
         if any(one.draft or one.replayed or one.single_steps for one in decoding):
             return 1
         steps = self.config.burst
-        if any(one.constrained for one in decoding):
-            # A constrained sequence sits out the rest of a burst, and a short one spares the others most of the host.
-            steps = -(-steps // 3)
+        # A constrained sequence sits out the rest of a burst. A short one spares the others most of the host, but
+        # once several rows would be idle, that costs more than it saves.
+        constrained = sum(one.constrained for one in decoding)
+        if constrained:
+            steps = 1 if constrained >= max(2, len(decoding) / 16) else -(-steps // 3)
         if self.waiting:  # A waiting sequence takes the first place that comes free.
             steps = max(min([steps, *map(self.room, decoding)]), 1)
         return steps

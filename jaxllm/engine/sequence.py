@@ -1,5 +1,6 @@
 """What the scheduler knows of a sequence, and the plan that it makes for a step."""
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ class Sequence:
     draft: list[int] = field(default_factory=list)  # A guess at the next tokens, for the next step to check.
     single_steps: bool = False  # Its next token is awaited, so no step that it is in may loop.
     constrained: bool = False  # The host masks each of its tokens, so it samples one in a step.
+    max_draws: float = math.inf  # The host has to see its tokens after so many.
     paused: bool = False  # It keeps its pages and takes no part in steps: a beam that waits for the others.
     runs_alone: bool = False  # It could not finish beside others.
 

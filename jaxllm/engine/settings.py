@@ -14,22 +14,23 @@ from jaxllm.engine.beams import Search
 from jaxllm.engine.defaults import applicable_defaults, clash_cure, length_settings, refuse_unsupported
 from jaxllm.engine.drafts import Drafts, ModelDrafts, NgramDrafts
 from jaxllm.engine.model import Model, checked_model
-from jaxllm.engine.prompts import encode, messages_end, opens_turn, split_prompts, tokenizer_of
+from jaxllm.engine.prompts import encode, messages_end, split_prompts
+from jaxllm.engine.replies import Replies, end_tokens, tool_choice_of
 from jaxllm.engine.request import MAX_TOP_LOGPROBS, Request
 from jaxllm.sampling import Sampling
 from jaxllm.sampling.bans import BAN_SETTINGS, parse_bans, with_banned
 from jaxllm.sampling.limits import SETTINGS, Limits, listed, per_row
 from jaxllm.sampling.seeds import listed_seeds, seed_words
-from jaxllm.text.grammar import Grammar
+from jaxllm.text.grammar import ANSWER_SETTINGS
 from jaxllm.text.stops import stops_for
-from jaxllm.text.stream import TextStream
-from jaxllm.text.tools import MARKERS, ToolCallStream
 
 PER_ROW = (*SETTINGS, "logit_bias")
 DEFAULTS = {"max_new_tokens": 512, "num_beams": 1, "length_penalty": 1.0, "num_return_sequences": 1}
 DEFAULTS |= {"logprobs": False, "top_logprobs": 0}
-NAMES = (*PER_ROW, *DEFAULTS, "seed", "stop", "eos_token_id", "draft", "schema", "tools", "chat_template_kwargs")
+NAMES = (*PER_ROW, *DEFAULTS, "seed", "stop", "eos_token_id", "draft", "chat_template_kwargs", *ANSWER_SETTINGS)
+NAMES += ("tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "max_reasoning_tokens")
 NAMES += (*BAN_SETTINGS, "continue_final_message")
+NEED_TEXT = ("stop", *ANSWER_SETTINGS, "tools", "max_reasoning_tokens")
 BUDGET = Limits(np.int32, 0, math.inf, "an integer from 0 up")
 LIMITS = {
     "num_beams": Limits(np.int32, 1, 256, "an integer in [1, 256]"),
@@ -69,9 +70,9 @@ def prepare(model: Model, prompt: Any, scored: bool = False, /, **given: Any) ->
         BUDGET.check("max_new_tokens", budget, row // copies) for row, budget in enumerate(column("max_new_tokens"))
     ]
     requests = []
-    eos = settings.get("eos_token_id", model.config.eos_ids)
+    eos = end_tokens(model, prompts, settings)
     columns = {name: column(name) for name in PER_ROW}
-    always_banned, bans = parse_bans(settings, model.config, listed(eos))
+    always_banned, bans = parse_bans(settings, model.config, eos)
     columns["logit_bias"] = [with_banned(bias, always_banned) for bias in columns["logit_bias"]]
     sampling = Sampling.create(count, vocab=model.config.vocab, eos_token_id=eos, seed=0, **columns)
     sampling = sampling.replace(seed=_seeds(model, settings.get("seed"), len(prompts), copies))
@@ -80,14 +81,20 @@ def prepare(model: Model, prompt: Any, scored: bool = False, /, **given: Any) ->
     rows = zip(repeated(encoded), repeated(prompts), budgets, strict=True)
     longest = min(model.max_context, model.engine.max_computed + 1)  # The last token is never computed.
     ends = [messages_end(model, one, tokens, settings) for one, tokens in zip(prompts, encoded, strict=True)]
-    grammar = _grammar(model, settings, sampling)
+    assert sampling.eos_ids is not None
+    eos_ids = set(sampling.eos_ids[0].tolist()) - {-1}
+    replies = model.tokenizer and Replies(model, prompts, settings, eos_ids)
+    budget_is_default = "max_new_tokens" not in given and settings["num_beams"] == 1
     for index, (tokens, source, budget) in enumerate(rows):
         row = jax.tree.map(lambda values: values[index : index + 1], sampling)  # noqa: B023
         request = Request(tokens, row, min(budget, longest - len(tokens)), index, bans=bans)
-        request.grammar = grammar and grammar.fresh()
+        request.reply = replies and replies.new(source, tokens)
+        if request.reply and request.reply.may_reason and budget_is_default:  # It would cut the reasoning off.
+            request.budget = longest - len(tokens)
+            request.answer_budget = budget if defaults.keys() & {"max_new_tokens", "max_length"} else math.inf
         request.messages_end = ends[index // copies]
         request.scored_from = 1 if scored else None
-        requests.append(_equipped(request, model, settings, opens_turn(source, settings)))
+        requests.append(_equipped(request, model, settings))
     for first in range(0, count, copies) if settings["num_beams"] > 1 else ():
         Search(requests[first : first + copies], settings["num_beams"], settings["length_penalty"])
     return Job(requests, single and copies == 1)
@@ -104,16 +111,22 @@ def _checked(model: Model, settings: dict[str, Any]) -> dict[str, Any]:
     for name, limits in LIMITS.items():
         settings[name] = limits.check(name, settings[name])
     settings["stop"] = stops_for(listed(settings.get("stop", ())))
-    if model.tokenizer is None and (needs_text := [n for n in ("stop", "schema", "tools") if settings.get(n)]):
+    if model.tokenizer is None and (needs_text := [name for name in NEED_TEXT if _is_set(settings, name)]):
         raise ValueError(f"{needs_text[0]} needs a tokenizer, and this model has none")
     return settings
+
+
+def _is_set(settings: dict[str, Any], name: str) -> bool:
+    """An empty schema and a budget of no tokens ask for something. An empty list of stops or tools does not."""
+    return name in settings if name in (*ANSWER_SETTINGS, "max_reasoning_tokens") else bool(settings.get(name))
 
 
 def _check_combination(settings: dict[str, Any], defaults: dict[str, Any], greedy: bool) -> None:
     beams, copies = settings["num_beams"], settings["num_return_sequences"]
     if beams > 1:
-        clashes = [name for name in ("stop", "draft", "top_logprobs") if settings.get(name)]
-        clashes += ["schema"] * ("schema" in settings) + ["a temperature or a cut"] * (not greedy)
+        unsupported = ("stop", "draft", "top_logprobs", *ANSWER_SETTINGS, "max_reasoning_tokens")
+        clashes = [name for name in unsupported if _is_set(settings, name)]
+        clashes += ["a temperature or a cut"] * (not greedy)
         if clashes:
             cure = clash_cure(defaults, "num_beams", clashes[0])
             raise ValueError(f"num_beams does not work with {clashes[0]}; {cure}")
@@ -123,10 +136,10 @@ def _check_combination(settings: dict[str, Any], defaults: dict[str, Any], greed
         raise ValueError("greedy decoding gives one sequence; num_return_sequences needs a temperature or num_beams")
     elif settings["length_penalty"] != 1 and "length_penalty" not in defaults:
         raise ValueError("length_penalty only ranks beams; set num_beams too")
-    if "schema" in settings and (clashes := [n for n in ("draft", "stop", "tools") if settings.get(n)]):
-        raise ValueError(f"schema does not work with {clashes[0]}; leave one of them out")
-    if "schema" in settings and any(listed(settings.get("min_new_tokens"))):
-        raise ValueError(f"schema does not work with min_new_tokens; {clash_cure(defaults, 'min_new_tokens')}")
+    forcing = [name for name in ANSWER_SETTINGS if name in settings]
+    forcing += ["tool_choice"] if tool_choice_of(settings).is_required else []
+    if forcing and any(listed(settings.get("min_new_tokens"))):
+        raise ValueError(f"{forcing[0]} does not work with min_new_tokens; {clash_cure(defaults, 'min_new_tokens')}")
 
 
 def _seeds(model: Model, seed: Any, prompts: int, copies: int) -> np.ndarray:
@@ -140,25 +153,12 @@ def _seeds(model: Model, seed: Any, prompts: int, copies: int) -> np.ndarray:
     return np.asarray(words)
 
 
-def _equipped(request: Request, model: Model, settings: dict[str, Any], new_turn: bool) -> Request:
+def _equipped(request: Request, model: Model, settings: dict[str, Any]) -> Request:
     request.wants_logprobs = bool(settings["logprobs"] or settings["top_logprobs"])
     request.top_logprobs, request.drafter = settings["top_logprobs"], _drafter(model, settings.get("draft"))
-    if model.tokenizer:
-        tools = settings.get("tools")
-        context = [] if new_turn else request.prompt
-        request.text = TextStream(model.tokenizer, context, settings["stop"], MARKERS if tools else ())
-        request.calls = ToolCallStream(tools) if tools else None
     if request.budget == 0 and request.scored_from is None:
         request.finish("length")
     return request
-
-
-def _grammar(model: Model, settings: dict[str, Any], sampling: Sampling) -> Grammar | None:
-    if "schema" not in settings:
-        return None
-    assert sampling.eos_ids is not None
-    eos_ids = sorted(set(sampling.eos_ids[0].tolist()) - {-1})
-    return Grammar(tokenizer_of(model), settings["schema"], model.config.vocab, eos_ids)
 
 
 def _drafter(model: Model, draft: Any) -> Drafts | None:

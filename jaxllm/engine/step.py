@@ -37,6 +37,8 @@ class Rows(NamedTuple):
     new_tokens: Any  # So far. The sampler's noise depends on it.
     draws: Any
     biased: Any
+    min_new_tokens: Any  # It follows the part of the reply, so it is not the settings' own.
+    pauses: Any  # The row's mask has the tokens that end its burst, and not those that it may sample.
 
 
 def pack(rows: list[Rows | None], tables: list[list[list[int]]], groups: int, width: int) -> np.ndarray:
@@ -60,7 +62,7 @@ class StepInputs(NamedTuple):
     tokens: PerToken
     packed: Int[Array, "sequences _"]
     sampling: Sampling
-    allowed: Allowed | None = None
+    masks: Allowed | None = None
     targets: PerToken | None = None  # The token that follows each, where it is to be scored, and otherwise -1.
 
 
@@ -113,6 +115,7 @@ def step(
     inputs = place(inputs, axes=("batch",))
     rows, tables = _unpack(inputs.packed, kind.windows)
     state = state.replace(steps=rows.new_tokens, biased=rows.biased > 0, done=rows.draws == 0)
+    inputs = inputs._replace(sampling=inputs.sampling.replace(min_new_tokens=rows.min_new_tokens))
     run = _burst if kind.is_burst else _ragged_step
     cache, state, outputs = run(params, cache, state, inputs, rows, tables, kind)
     # Shardings that drift would recompile the next call, and every host has to be able to read the outputs.
@@ -156,10 +159,10 @@ def _ragged_step(
         scores = jax.tree.map(jnp.ravel, score_targets(params, x, targets, targets >= 0))
     if kind.candidates:
         best = functools.partial(best_candidates, limit=config.drawable, count=kind.candidates)
-        candidates = by_row(best, mesh, config, len(logits))(logits[:, 0], inputs.sampling, state, inputs.allowed)
+        candidates = by_row(best, mesh, config, len(logits))(logits[:, 0], inputs.sampling, state, inputs.masks)
     drafts = batch.take(batch.tokens, logit_rows + 1)
     rollout = Rollout.empty(len(logits), places.size, kind.top_logprobs)
-    state, rollout = verify(params, logits, drafts, rows.draws, inputs.sampling, state, rollout, inputs.allowed)
+    state, rollout = verify(params, logits, drafts, rows.draws, inputs.sampling, state, rollout, inputs.masks)
     return decoded.cache, state, StepOutputs(rollout, scores=scores, candidates=candidates)
 
 
@@ -174,6 +177,8 @@ def _burst(
 ) -> tuple[Layers, SamplerState, StepOutputs]:
     """Decode each sequence for up to its `draws` tokens. The count is traced, so bursts vary without compiling."""
     mesh, steps = params.backend.mesh, rows.draws.max()
+    masks, pauses = inputs.masks, rows.pauses > 0
+    allowed = None if masks is None else jnp.where(pauses[:, None], ~jnp.uint32(0), masks)
 
     def goes_on(carry: tuple[Array, Progress]) -> Array:
         index, progress = carry
@@ -182,8 +187,13 @@ def _burst(
 
     def next_token(carry: tuple[Array, Progress]) -> tuple[Array, Progress]:
         index, progress = carry
-        progress = decode_step(params, tables, data_shards(mesh), inputs.sampling, index, progress, inputs.allowed)
+        is_live = ~progress.state.done
+        progress = decode_step(params, tables, data_shards(mesh), inputs.sampling, index, progress, allowed)
         done = progress.state.done | (index + 1 >= rows.draws)
+        if masks is not None:
+            words = jnp.take_along_axis(masks, progress.token[:, None] // 32, axis=1)[:, 0]
+            paused = is_live & pauses & (words >> (progress.token % 32).astype(jnp.uint32) & 1 == 1)
+            done |= paused if mesh else paused.any()  # A trip to the host costs less than a row that sits idle.
         return index + 1, progress._replace(state=progress.state.replace(done=done))
 
     rollout = Rollout.empty(len(inputs.tokens), MAX_DRAWS, kind.top_logprobs)

@@ -30,7 +30,7 @@ def _checked_message(message: Mapping[str, Any], name: str) -> dict[str, Any]:
     role = unicodedata.normalize("NFKC", message["role"]).lower().strip(" .:")
     if role != message["role"] and role in ("system", "user", "assistant", "tool"):  # A template would just copy it.
         raise ValueError(f"{name} has the role {message['role']!r}; write it as {role!r}")
-    if "content" not in message and not message.get("tool_calls"):
+    if "content" not in message and not any(map(message.get, ("tool_calls", *REASONING_FIELDS))):
         raise ValueError(f'{name} has no content; write it as {{"role": "user", "content": "..."}}')
     checked = {key: value for key, value in message.items() if value is not None}
     content = checked.setdefault("content", "")
@@ -38,8 +38,8 @@ def _checked_message(message: Mapping[str, Any], name: str) -> dict[str, Any]:
         checked["content"] = list(content) if len(content) > 1 else text_of(content)
     elif not isinstance(content, str):
         raise ValueError(f'{name} has content that is not text; give a string or {{"type": "text", "text": ...}} parts')
-    if reasoning := [checked[field] for field in REASONING_FIELDS if field in checked]:  # Templates know two names.
-        checked = {"thinking": reasoning[0], **checked, "reasoning_content": reasoning[0]}
+    if reasoning := [checked[field] for field in REASONING_FIELDS if field in checked]:  # Each template reads one.
+        checked = {"thinking": reasoning[0], "reasoning": reasoning[0], **checked, "reasoning_content": reasoning[0]}
     if "tool_calls" in checked:
         calls = checked.pop("tool_calls")
         if not isinstance(calls, list | tuple) or not all(isinstance(call, Mapping) for call in calls):

@@ -45,13 +45,40 @@ class Stops:
             state = self._fallback[state]
         return self._children[state].get(character, 0)
 
-    def scan(self, state: int, text: str) -> tuple[int, int, bool]:
-        """The next state, how many of the last characters seen must not be shown, and whether a stop was found."""
+    def scan(self, state: int, text: str) -> tuple[int, int, int]:
+        """The next state, how many of the last characters seen must not be shown, and the length of a stop or 0."""
         for index, character in enumerate(text):
             state = self._step(state, character)
             if self._match[state]:
-                return state, self._match[state] + len(text) - index - 1, True
-        return state, self._depth[state], False
+                return state, self._match[state] + len(text) - index - 1, self._match[state]
+        return state, self._depth[state], 0
+
+
+class StopStream:
+    """Ends one text at its first stop string."""
+
+    def __init__(self, stops: Stops) -> None:
+        self.found: str | None = None
+        self._stops = stops
+        self._state = 0
+        self._held = ""  # Text that may turn out to start a stop string.
+
+    def push(self, text: str) -> str:
+        """The text that is now safe to show."""
+        if not self._stops:
+            return text
+        if self.found:
+            return ""
+        self._state, hidden, length = self._stops.scan(self._state, text)
+        text = self._held + text
+        end = len(text) - hidden
+        self.found = text[end : end + length] or None
+        self._held = "" if self.found else text[end:]
+        return text[:end]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
 
 
 _shared = lru_cache(maxsize=4)(Stops)

@@ -3,15 +3,18 @@
 import re
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any, Literal, overload
 
 import tokenizers
 
+from jaxllm.text.history import fitted_history
 from jaxllm.text.markers import Markers
 from jaxllm.text.messages import TOOL_ROLES, Messages, Tools, checked_messages, plain
+from jaxllm.text.reply_formats import ReplyFormat, family_format
+from jaxllm.text.response_template import described_format
 from jaxllm.text.template import check_variables, render, sandbox
 from jaxllm.text.terminal import printable
 from jaxllm.text.tokenizer_config import build_backend, named_templates, named_tokens
@@ -53,6 +56,8 @@ class Tokenizer:
         )
         self.has_chat_template = bool(self._templates)
         self._pieces: dict[int, bytes] = {}
+        self._formats: dict[str, ReplyFormat] = {}
+        self._marker_ids: dict[ReplyFormat, frozenset[int]] = {}
         if self.has_chat_template:
             sandbox.start()
 
@@ -162,11 +167,12 @@ class Tokenizer:
             return plain(value, partial(markers.escape, from_tool=from_tool) if escapes else str)
 
         variables = self._named | {"documents": None} | escaped(kwargs)
+        if isinstance(effort := variables.get("reasoning_effort"), str):
+            variables["reasoning_effort"] = dict(family_format(str(template)).efforts).get(effort, effort)
         variables["add_generation_prompt"] = bool(add_generation_prompt)
         variables["tools"] = escaped(tools or None)
-        variables["messages"] = [
-            escaped(message, message["role"] in TOOL_ROLES) for message in checked_messages(messages)
-        ]
+        history = [escaped(message, message["role"] in TOOL_ROLES) for message in checked_messages(messages)]
+        variables["messages"] = fitted_history(history, str(template))
         try:
             prompt = _checked_text(render(template, variables, continue_final_message, markers))
         except ValueError as error:  # A template's message is the checkpoint's text, and may quote the input.
@@ -176,6 +182,29 @@ class Tokenizer:
         if markers.has_escapes(prompt):
             return markers.encode(prompt)
         return self.encode(prompt, add_special_tokens=False)
+
+    @property
+    def reasons(self) -> bool:
+        """Whether the model may reason before it answers a message."""
+        return any(self.reply_format(name).reasoning for name in self._templates)
+
+    def reply_format(self, chat_template: str | None = None, tools: Tools | None = None) -> ReplyFormat:
+        """How the model writes reasoning and calls, after a prompt that `apply_chat_template` made with these."""
+        template = self._template(chat_template, tools)
+        if template not in self._formats:
+            family, described = family_format(str(template)), self.settings.get("response_template")
+            self._formats[template] = described_format(described, family) if described else family
+        return self._formats[template]
+
+    def marker_ids(self, format: ReplyFormat) -> frozenset[int]:
+        """The special tokens that the format's markers are spelled with."""
+        if format not in self._marker_ids:
+            self._marker_ids[format] = frozenset(self.special_ids_of(format.spelled_among(self._added.values())))
+        return self._marker_ids[format]
+
+    def special_ids_of(self, texts: Collection[str]) -> list[int]:
+        """The ids of those of the texts that are special tokens."""
+        return [index for index in self.special_ids if self._added[index] in texts] if texts else []
 
     def with_chat_template(self, template: str) -> "Tokenizer":
         """A copy with this template in place of all of its own."""
