@@ -19,6 +19,8 @@ from jaxllm.engine.model import Model
 from jaxllm.engine.settings import Job, prepare
 
 SHOWN_ERRORS = 10
+CHAT_SETTINGS = ("tools", "tool_choice", "reasoning_effort", "max_reasoning_tokens")  # They need messages.
+CHAT_SETTINGS += ("chat_template_kwargs", "continue_final_message")
 
 
 @dataclass(eq=False)
@@ -56,7 +58,7 @@ def run_batch(
         framing.check(model)
         settings = with_draft_model(settings, loading)
         # A mistake in the flags is one error, and not one for each row.
-        prepare(model, [0], **settings | {"tools": None, "chat_template_kwargs": {}, "continue_final_message": None})
+        prepare(model, [0], **settings | dict.fromkeys(CHAT_SETTINGS))
         left = (line for line in lines if not results.has_line[line.number])
         rows = (_prepared(line, model, framing, settings, results.run) for line in left)
         earlier, tokens, stopwatch = results.rows, 0, Stopwatch()

@@ -29,7 +29,8 @@ SYNONYMS = {
     "repeat_penalty": "repetition_penalty",
     "stop_token_ids": "eos_token_id",
     "random_seed": "seed",
-    "tool_choice": "tools",
+    "guided_regex": "regex",
+    "guided_grammar": "grammar",
     "n": "num_return_sequences",
     "model": "the flag --model",
 }

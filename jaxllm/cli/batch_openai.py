@@ -7,7 +7,7 @@ CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 RENAMED = {"max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens", "n": "num_return_sequences"}
 # The model is the command's. The rest say how a request is billed, stored or delivered, and never what its answer is.
 IGNORED = {"model", "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "stream"}
-NEUTRAL = {"tool_choice": "auto", "parallel_tool_calls": True, "echo": False, "best_of": 1}  # These ask for nothing.
+NEUTRAL = {"echo": False, "best_of": 1}  # These ask for nothing.
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,6 @@ def read_openai_line(line: dict[str, Any]) -> OpenAiRequest:
         fields |= {"logprobs": True, "top_logprobs": fields["logprobs"]}
     if isinstance(fields.get("messages"), list):
         fields["messages"] = [_with_known_role(message) for message in fields["messages"]]
-    if fields.get("tool_choice") == "none":
-        del fields["tool_choice"]
-        fields["tools"] = None
     if "response_format" in fields:
         fields["schema"] = _schema(fields.pop("response_format"))
     return OpenAiRequest(fields, raw=is_completion)

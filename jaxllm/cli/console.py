@@ -1,7 +1,6 @@
 """What the commands read and print. Results go to stdout, and everything else to stderr."""
 
 import contextlib
-import dataclasses
 import io
 import json
 import os
@@ -70,9 +69,10 @@ def write_json(record: dict[str, Any], file: BinaryIO | None = None) -> None:
 
 
 def as_record(generation: "Generation") -> dict[str, Any]:
-    """The fields that were asked for. How much was cached is left out, so that equal runs print the same."""
-    calls = [dataclasses.asdict(call) for call in generation.tool_calls]
+    """The fields that were asked for. How much was cached and the calls' ids are left out: equal runs print alike."""
+    calls = [{"name": call.name, "arguments": call.arguments} for call in generation.tool_calls]
     fields = vars(generation) | {"tool_calls": calls or None, "cached_tokens": None}
+    fields["reasoning_tokens"] = generation.reasoning_tokens or None
     return {name: value for name, value in fields.items() if value is not None or name == "text"}
 
 

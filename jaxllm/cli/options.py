@@ -84,7 +84,7 @@ class Loading(Weights):
 class Settings:
     """A flag that is left out is None, so that the checkpoint's own default holds."""
 
-    max_new_tokens: Annotated[int | None, _setting("512, unless the checkpoint says otherwise.")] = None
+    max_new_tokens: Annotated[int | None, _setting("512, unless the model reasons or has its own.")] = None
     min_new_tokens: Annotated[int | None, _setting("Allow no end token before so many.")] = None
     temperature: Annotated[float | None, _setting("0 is greedy.")] = None
     top_k: Annotated[int | None, _setting("Draw from the k likeliest tokens.")] = None
@@ -106,6 +106,10 @@ class Settings:
     length_penalty: Annotated[float | None, _setting("Higher favours longer beams.")] = None
     draft: Annotated[str | None, _setting("Speculate with a smaller model, or with ngram.")] = None
     schema: Annotated[str | None, _json("A JSON schema that the reply must meet.")] = None
+    regex: Annotated[str | None, _setting("A regular expression that the reply must match.")] = None
+    grammar: Annotated[str | None, _setting("A Lark grammar for the reply.", metavar="LARK|FILE")] = None
+    reasoning_effort: Annotated[str | None, _setting("none, low, medium or high.", metavar="EFFORT")] = None
+    max_reasoning_tokens: Annotated[int | None, _setting("End the reasoning after so many tokens.")] = None
     chat_template_kwargs: Annotated[str | None, _json("Variables for the chat template.")] = None
 
     def given(self) -> dict[str, Any]:
@@ -113,6 +117,10 @@ class Settings:
         settings = {name: value for name, value in vars(self).items() if value not in (None, [])}
         for name in settings.keys() & JSON_SETTINGS:
             settings[name] = _read_json(name, settings[name])
+        if "grammar" in settings and not re.search(r"^start\s*:", settings["grammar"], re.MULTILINE):
+            settings["grammar"] = read_text(Path(settings["grammar"]))
+        if settings.get("tool_choice", "auto") not in ("auto", "none", "required"):
+            settings["tool_choice"] = {"type": "function", "function": {"name": settings["tool_choice"]}}
         return from_json(settings)
 
 
@@ -124,6 +132,8 @@ class AllSettings(Settings):
     top_logprobs: Annotated[int | None, _result("Give so many of the likeliest tokens at each step.")] = None
     num_return_sequences: Annotated[int | None, _result("Give so many samples, or best beams.")] = None
     tools: Annotated[str | None, _result("A list of tools that the model may call.", metavar="JSON|FILE")] = None
+    tool_choice: Annotated[str | None, _result("auto, none, required, or the name of a tool to call.")] = None
+    parallel_tool_calls: Annotated[bool | None, _result("Allow several calls in a reply, as by default.")] = None
     continue_final_message: Annotated[
         bool | None, _setting("Carry on the last message, and open no new turn.", "--continue-final-message")
     ] = None
