@@ -191,6 +191,7 @@ _FAMILIES: list[tuple[tuple[str, ...], ReplyFormat]] = [
     ),
     (("<TOOLCALL>",), ReplyFormat(calls=(_object_list("<TOOLCALL>", "</TOOLCALL>"),))),
     (("ipython", '"parameters"'), ReplyFormat(calls=_LLAMA, one_call=True, end_tokens=("<|eom_id|>",))),
+    (("tool.function.name }};",), ReplyFormat(calls=(_HERMES, *_LLAMA))),
 ]
 _REASONING = [
     Block.between("<think>", "</think>"),
