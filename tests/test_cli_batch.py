@@ -299,7 +299,7 @@ def test_openais_batch_lines_give_what_our_rows_give(answers, model):
     assert answers(theirs) == answers([row | {"id": "r", "custom_id": "r"} for row in ours])
     refused = {
         "/v1/embeddings": line("embeddings", input="Hi"),
-        "'tool_choice'": line("chat/completions", messages=[asked], tool_choice="required"),
+        "tool_choice asks": line("chat/completions", messages=[asked], tool_choice="required"),
         "response_format": line("chat/completions", messages=[asked], response_format={"type": "json_schema"}),
     }
     for result, cause in zip(answers(list(refused.values()), status=1), refused, strict=True):

@@ -13,7 +13,7 @@ from jaxllm.cli.options import AllSettings
 
 DELIMITERS = (",", "\t", ";", "|")
 ONE_COLUMN = "\x1f"  # A delimiter that no text has, so that a table of prompts alone may leave its commas unquoted.
-TEXT_COLUMNS = ("id", "prompt", "system")
+TEXT_COLUMNS = ("id", "prompt", "system", "regex", "grammar")
 _TYPES = get_type_hints(AllSettings)
 _WHOLE = re.compile(r"([+-]?[0-9]+)(?:\.00?)?")
 _DECIMAL = re.compile(r"[+-]?(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][+-]?[0-9]+)?")
