@@ -1,4 +1,4 @@
-"""The tiny Llama with a template that knows tools, a way to script its replies, and its server as a process."""
+"""The tiny Llama with a template that knows tools, and servers: as a process, or inside this one."""
 
 import json
 import re
@@ -11,27 +11,21 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import jaxllm
-from jaxllm.engine import settings
 from jaxllm.text.tokenizer import Tokenizer
 
 FOLDER = Path(__file__).parent / "fixtures" / "families" / "llama"
 TEMPLATE = """
 {%- for tool in tools or [] %}{{ tool.function.name }};{% endfor %}
 {%- for message in messages %}{{ message.role }}: {{ message.content }}
-{%- for call in message.tool_calls %}{{ call.function.arguments | tojson }}{% endfor %}{{ eos_token }}
+{%- for call in message.tool_calls %}<tool_call>
+{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}
+</tool_call>{% endfor %}{{ eos_token }}
 {%- endfor %}{{ mood }}assistant:"""
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Zürich"]}}, "required": ["city"]}
 TOOLS = [
     {"type": "function", "function": {"name": "weather", "parameters": CITY | {"additionalProperties": False}}},
     {"type": "function", "function": {"name": "now"}},
 ]
-HERMES = (
-    'On it.<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich"}}\n</tool_call>\n'
-    '<tool_call>{"name": "now", "arguments": {}}</tool_call>'
-)
-LLAMA = '{"name": "weather", "parameters": {"city": "Oslo"}}'
-SCRIPTS = {"hermes": HERMES, "llama": LLAMA, "prose": 'No {"name": "weather"} <tool_ today 🦊'}
-SCRIPTS |= {"fault": None, "cut": "Half of a"}  # These fail: before the reply, and in the middle of it.
 
 
 def load(template=TEMPLATE, backend="xla", **options):
@@ -44,41 +38,44 @@ def say(text):
     return [{"role": "user", "content": text}]
 
 
-class Script:
-    """Stands in for a grammar and allows only the next token, so the real sampler and scheduler write the reply."""
+@contextmanager
+def inside(model, api_key=None, cors_origins=(), draft=None):
+    """An HTTP client of a server in this process, which reuses its compiled programs. Streams arrive all at once."""
+    from starlette.testclient import TestClient
 
-    def __init__(self, tokens):
-        self.tokens = tokens
+    from jaxllm.serve.app import create_app
+    from jaxllm.serve.async_engine import AsyncEngine
+    from jaxllm.serve.guards import Access
 
-    def fill(self, row):
-        row[:] = 0
-        row[self.tokens[0] // 32] = 1 << self.tokens[0] % 32
+    engine = AsyncEngine(model.engine)
+    app = create_app(model, engine, draft, Access.create(api_key, cors_origins), "localhost")
 
-    def advance(self, token):
-        assert token == self.tokens.pop(0)
-        if not self.tokens:
-            raise ValueError("the script was cut")
+    async def without_lifespan(scope, receive, send):  # As uvicorn is set up.
+        await (app.router if scope["type"] == "lifespan" else app)(scope, receive, send)
+
+    with TestClient(without_lifespan, base_url="http://localhost") as client, engine.running():
+        yield client
 
 
-def scripted(equipped):
-    """Wraps the last step of making a request: a prompt with "play NAME" in it gets that script as its reply."""
+def events(response):
+    """The data of each server-sent event. One that has a type must be named after it."""
+    assert response.headers["content-type"].startswith("text/event-stream"), response.text
+    found = []
+    for event in response.text.removesuffix("data: [DONE]\n\n").split("\n\n")[:-1]:
+        fields = dict(line.split(": ", 1) for line in event.split("\n"))
+        found.append(json.loads(fields["data"]))
+        assert fields.get("event") == found[-1].get("type")
+    return found
 
-    def wrapper(request, model, *others):
-        prompt = model.tokenizer.decode(request.prompt)
-        if played := re.search(f"play ({'|'.join(SCRIPTS)})", prompt):
-            if SCRIPTS[played[1]] is None:
-                raise KeyError(prompt)
-            tokens = model.tokenizer.encode(SCRIPTS[played[1]], add_special_tokens=False)
-            request.grammar = Script(tokens if played[1] == "cut" else [*tokens, model.tokenizer.eos_id])
-        return equipped(request, model, *others)
 
-    return wrapper
+def server(log, **options):
+    """Gives the process and its base URL. What it prints goes to the file `log`."""
+    return started(log, "tests.serving", json.dumps(options))
 
 
 @contextmanager
-def server(log, **options):
-    """Gives the process and its base URL. What it prints goes to the file `log`."""
-    command = [sys.executable, "-m", "tests.serving", json.dumps(options)]
+def started(log, module, *arguments):
+    command = [sys.executable, "-m", module, *map(str, arguments)]
     with log.open("w") as output:
         process = subprocess.Popen(command, stdout=output, stderr=output, cwd=FOLDER.parents[3])
     try:
@@ -116,7 +113,6 @@ def main(api_key=None, gate=None, stall_seconds=None, **options):
     from jaxllm.serve import process, serve
 
     model = load(**options)
-    settings._equipped = scripted(settings._equipped)
     if stall_seconds:
         process.STALL_SECONDS = stall_seconds
         process._listen = with_small_buffers(process._listen)
@@ -135,7 +131,7 @@ def main(api_key=None, gate=None, stall_seconds=None, **options):
 
     if gate:
         scheduler.schedule = gated_schedule
-    serve(model, port=0, api_key=api_key)
+    serve(model, port=0, api_key=api_key, warm_up=False)
 
 
 if __name__ == "__main__":

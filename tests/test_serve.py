@@ -5,12 +5,14 @@ The replies must be what `generate` gives on XLA, in the shapes of `openai.types
 
 import http.client
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from urllib.parse import urlsplit
 
 import jax
 import jsonschema
+import numpy as np
 import openai
 import pytest
 import serving
@@ -74,7 +76,7 @@ def send(client, body=None, headers=JSON, path="/v1/chat/completions", method="P
 
 def test_models_and_health(client):
     (card,) = client.models.list()
-    assert card.id == str(serving.FOLDER)
+    assert (card.id, card.max_model_len, card.context_length) == (str(serving.FOLDER), 256, 256)
     assert client.models.retrieve(card.id) == card
     with pytest.raises(openai.NotFoundError):
         client.models.retrieve("other")
@@ -96,6 +98,17 @@ def test_models_and_health(client):
         ({"logit_bias": {"2": 100}}, {"logit_bias": {2: 100}}),
         ({"extra_body": {"top_k": 3, "seed": 1, "audio": None}}, {"top_k": 3, "seed": 1}),
         ({"extra_body": {"chat_template_kwargs": {"mood": "glad"}}}, {"chat_template_kwargs": {"mood": "glad"}}),
+        ({"logit_bias": {"2": 100}, "extra_body": {"min_tokens": 4}}, {"logit_bias": {2: 100}, "min_new_tokens": 4}),
+        (
+            {"logit_bias": {"2": 100}, "extra_body": {"ignore_eos": True}},
+            {"logit_bias": {2: 100}, "eos_token_id": []},
+        ),
+        (
+            {"logit_bias": {"70": 100}, "extra_body": {"stop_token_ids": [70]}},
+            {"logit_bias": {70: 100}, "eos_token_id": [2, 70]},
+        ),
+        ({"extra_body": {"repeat_penalty": 0.5, "n_predict": 9}}, {"repetition_penalty": 0.5, "max_new_tokens": 9}),
+        ({"extra_body": {"cache_prompt": True, "mirostat": 0, "mirostat_tau": 5, "skip_special_tokens": True}}, {}),
         ({"user": "a", "store": True, "stop": [], "tools": TOOLS, "tool_choice": "none"}, {}),
     ],
 )
@@ -144,13 +157,6 @@ def test_default_budgets(client):
     assert complete(client, logit_bias=ENDLESS).usage.completion_tokens == 16
 
 
-def test_stop(client):
-    (choice,) = chat(client, "play prose", max_tokens=99, stop=["never", "ther"]).choices
-    assert (choice.message.content, choice.finish_reason) == ('No {"name": "wea', "stop")
-    parts = choices(chat(client, "play prose", max_tokens=99, stop="ther", stream=True))
-    assert "".join(part.delta.content or "" for part in parts) == 'No {"name": "wea'
-
-
 def test_several_choices(client, model):
     expected = jaxllm.generate(model, say("Hello"), max_new_tokens=12, temperature=1, seed=5, num_return_sequences=3)
     reply, chunks = chat(client, n=3, seed=5), chat(client, n=3, seed=5, stream=True)
@@ -191,6 +197,11 @@ def test_logprobs(client, model):
     assert all(len(top) in (2, 3) for top in columns.top_logprobs)
 
 
+@jax.jit
+def logprob_table(params, tokens):
+    return jax.nn.log_softmax(jaxllm.forward(params, tokens))
+
+
 @pytest.mark.parametrize("max_tokens", [0, 3])
 def test_echo_with_logprobs_scores_the_prompt(client, model, max_tokens):
     prompts, fields = ["A red fox<|end|> ran", "é"], {"echo": True, "logprobs": 1, "max_tokens": max_tokens}
@@ -199,14 +210,15 @@ def test_echo_with_logprobs_scores_the_prompt(client, model, max_tokens):
     for prompt, choice in zip(prompts, whole, strict=True):
         result, columns = jaxllm.generate(model, prompt, max_new_tokens=max_tokens), choice["logprobs"]
         tokens = result.prompt_tokens + result.tokens
-        expected = [None, *jaxllm.token_logprobs(model.params, [tokens])[0].tolist()]
+        table = logprob_table(model.params, np.pad([tokens], [(0, 0), (0, 32 - len(tokens))]))
+        table = np.asarray(table)[0, : len(tokens) - 1]
+        expected = [None, *table[range(len(table)), tokens[1:]].tolist()]
         assert (choice["text"], choice["finish_reason"]) == (prompt + result.text, "length")
         assert columns["token_logprobs"] == pytest.approx(expected, abs=1e-4)
-        table = jax.nn.log_softmax(jaxllm.forward(model.params, [tokens]))[0, :-1]
         best = [top and max(top.values()) for top in columns["top_logprobs"]]
         assert best == pytest.approx([None, *table.max(axis=-1).tolist()], abs=1e-4)
         exact = [a == b for a, b in zip(best[1:], columns["token_logprobs"][1:], strict=True)]  # The harness's test.
-        assert exact == (table.argmax(axis=-1) == jax.numpy.array(tokens[1:])).tolist()
+        assert exact == (table.argmax(axis=-1) == tokens[1:]).tolist()
         parts = choices(complete(client, tokens, stream=True, **fields | {"max_tokens": 0}))
         assert [x for part in parts for x in part.logprobs.token_logprobs] == pytest.approx(expected, abs=1e-4)
         (part,) = parts
@@ -215,16 +227,6 @@ def test_echo_with_logprobs_scores_the_prompt(client, model, max_tokens):
     count, columns = len(model.tokenizer.encode(prompts[0])), whole[0]["logprobs"]
     ends = [*columns["text_offset"][1:count], None]
     assert [prompts[0][start:end] for start, end in pairwise(ends)] == columns["tokens"][1:count]
-
-
-def test_logprobs_spell_out_the_text(client):
-    (choice,) = chat(client, "play prose", max_tokens=99, logprobs=True).choices
-    assert b"".join(bytes(entry.bytes) for entry in choice.logprobs.content).decode() == serving.SCRIPTS["prose"]
-    (choice,) = complete(client, "play prose", max_tokens=99, logprobs=0).choices
-    tokens, offsets = choice.logprobs.tokens, choice.logprobs.text_offset
-    assert tokens[-2:] == [r"bytes:\x8a", "<|end|>"]
-    assert all(("play prose" + choice.text).startswith(t, at) for t, at in zip(tokens[:-5], offsets, strict=False))
-    assert offsets[-1] == len("play prose" + choice.text)
 
 
 def test_response_format(client, model):
@@ -238,25 +240,18 @@ def test_response_format(client, model):
 
 
 @pytest.mark.parametrize(
-    ("script", "fields", "content", "calls"),
+    ("fields", "pattern"),
     [
-        ("hermes", {}, "On it.", [("weather", {"city": "Zürich"}), ("now", {})]),
-        ("hermes", {"parallel_tool_calls": False}, "On it.", [("weather", {"city": "Zürich"})]),
-        ("llama", {"tool_choice": "auto"}, None, [("weather", {"city": "Oslo"})]),
-        ("llama", {"tool_choice": "none"}, serving.LLAMA, []),
+        ({"regex": "[0-9]{3}"}, "[0-9]{3}"),
+        ({"grammar": 'root ::= "a" [x-z]'}, "a[x-z]"),
+        ({"guided_grammar": 'start: "b" /[x-z]/'}, "b[x-z]"),
+        ({"structured_outputs": {"choice": ['say "é"', "a|b"]}}, r'say "é"|a\|b'),
+        ({"json_schema": '{"enum": [17]}'}, "17"),
     ],
 )
-def test_tool_calls(client, script, fields, content, calls):
-    fields = {"model": "any", "messages": say(f"play {script}"), "tools": TOOLS, "max_tokens": 200} | fields
-    parts = choices(chat(client, stream=True, **fields))
-    (choice,) = chat(client, **fields).choices
-    assert choice.finish_reason == parts[-1].finish_reason == ("tool_calls" if calls else "stop")
-    assert choice.message.content == ("".join(part.delta.content or "" for part in parts) or None) == content
-    streamed = [call for part in parts for call in part.delta.tool_calls or ()]
-    assert [call.index for call in streamed] == list(range(len(calls)))
-    for found in streamed, choice.message.tool_calls or []:
-        assert [(call.function.name, json.loads(call.function.arguments)) for call in found] == calls
-        assert len({call.id for call in found}) == len(calls)
+def test_other_servers_constraints(client, fields, pattern):
+    (choice,) = complete(client, extra_body=fields).choices
+    assert re.fullmatch(pattern, choice.text)
 
 
 def test_forced_calls_and_their_results(client):
@@ -271,14 +266,6 @@ def test_forced_calls_and_their_results(client):
             jsonschema.validate(json.loads(call.function.arguments), schemas[call.function.name])
     history = [*say("Hi"), one.message.model_dump(), {"role": "tool", "tool_call_id": call.id, "content": "done"}]
     assert chat(client, messages=history, tools=TOOLS).usage.completion_tokens > 0
-
-
-def test_a_fault_in_the_middle_of_a_reply(client):
-    with pytest.raises(openai.InternalServerError, match="the script was cut"):
-        chat(client, "play cut")
-    stream = client.chat.completions.create(model="any", messages=say("play cut"), stream=True)
-    with pytest.raises(openai.APIError, match="the script was cut"):
-        list(stream)
 
 
 BAD_SCHEMA = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"type": SECRET}}}
@@ -304,11 +291,14 @@ MISTAKES = [
     ({"response_format": BAD_SCHEMA}, "schema is invalid"),
     ({"response_format": FILE_SCHEMA}, "schema is invalid"),
     ({"response_format": {"type": "json_schema"}}, "response_format"),
-    ({"response_format": {"type": "json_object"}, "tools": TOOLS}, "does not work with tools"),
     ({"tools": [{"type": "custom", "custom": {"name": "x"}}]}, "only functions"),
-    ({"tools": [{"type": "function", "function": {"name": "x", "strict": True}}]}, "strict"),
     ({"tool_choice": "required"}, "not in tools"),
-    ({"tools": TOOLS, "tool_choice": "required", "stop": "}"}, "stop could cut"),
+    ({"mirostat": 2}, "mirostat is not supported"),
+    ({"repeat_penalty": 1.1, "repetition_penalty": 1.2}, "two names"),
+    ({"stop_token_ids": list(range(3, 19))}, "at most 16"),
+    ({"regex": "a", "response_format": {"type": "json_object"}}, "only one"),
+    ({"grammar": "root ::= ("}, "GBNF"),
+    ({"structured_outputs": {"structural_tag": "x"}}, "structural_tag"),
     ({"prompt": ""}, "empty"),
     ({"prompt": []}, "empty"),
     ({"prompt": [5, -1]}, "-1"),
@@ -342,12 +332,11 @@ def test_mistakes_harm_nobody_and_are_not_logged(client, model, log):
             assert (status, cause in message) == (400, True), message
         for body in "", "[]", f'{{"messages": "{SECRET}', b"\xff", "[" * 100_000:
             assert refusal(send(client, body))[0] == 400
-        assert refusal(send(client, {"messages": say(f"play fault {SECRET}")}))[0] == 500
         assert refusal(send(client, path=f"/v1/{SECRET}", method="GET"))[0] == 404
         assert refusal(send(client, method="GET"))[0] == 405
     expected = jaxllm.generate(model, [SECRET] * 8, max_new_tokens=40, temperature=1, seed=list(range(8)))
     assert list(texts) == [one.text for one in expected]
-    assert "KeyError" in log.read_text()
+    serving.wait_for(lambda: " GET /v1/chat/completions 405 " in log.read_text())
     assert SECRET not in log.read_text()
 
 

@@ -11,7 +11,7 @@ from test_formats_fuzz import mutated
 
 import jaxllm
 from jaxllm.serve import guards
-from jaxllm.serve.bodies import ChatBody, CompletionBody
+from jaxllm.serve.bodies import ChatBody, CompletionBody, MessagesBody, ResponsesBody
 from jaxllm.serve.errors import ApiError
 
 CALL = {"id": "1", "type": "function", "function": {"name": "now", "arguments": "{}"}}
@@ -24,9 +24,33 @@ CHAT = {
 }
 COMPLETION = {"prompt": [[5, 6]], "echo": True, "logprobs": 0, "n": 2, "seed": 1, "top_k": 3, "logit_bias": {"5": 1}}
 COMPLETION |= {"response_format": {"type": "json_schema", "json_schema": {"schema": serving.CITY}}, "min_p": 0.1}
+RESPONSES = {
+    "input": [
+        {"role": "user", "content": [{"type": "input_text", "text": "Hi"}]},
+        {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "So"}]},
+        {"type": "function_call", "call_id": "1", "name": "now", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "1", "output": "9"},
+    ],
+    "tools": [{"type": "function", "name": "now", "parameters": serving.CITY}],
+    "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "now"}]},
+    "structured_outputs": {"choice": ["a"]},
+}
+MESSAGES = {
+    "messages": [
+        *serving.say(PARTS),
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "now", "input": {}}]},
+        *serving.say([{"type": "tool_result", "tool_use_id": "1", "content": PARTS}]),
+    ],
+    "tools": [{"name": "now", "input_schema": serving.CITY}],
+    "tool_choice": {"type": "tool", "name": "now"},
+    "stop_token_ids": [5],
+}
 
 
-@pytest.mark.parametrize(("kind", "fields"), [(ChatBody, CHAT), (CompletionBody, COMPLETION)])
+@pytest.mark.parametrize(
+    ("kind", "fields"),
+    [(ChatBody, CHAT), (CompletionBody, COMPLETION), (ResponsesBody, RESPONSES), (MessagesBody, MESSAGES)],
+)
 def test_any_body_gives_requests_or_a_400(kind, fields):
     model, rng, statuses = serving.load(), random.Random(0), set()
     for _ in range(300):

@@ -21,7 +21,7 @@ import serving
 import jaxllm
 from jaxllm.engine.settings import prepare
 from jaxllm.serve import serve
-from jaxllm.serve.pump import Pump
+from jaxllm.serve.async_engine import AsyncEngine, Submission
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of /v1/completions.
 
@@ -50,14 +50,18 @@ def gated(folder, max_batch=1, **options):
         serving.server(log, **options) as (process, url),
         openai.OpenAI(base_url=url, api_key="key", max_retries=0, timeout=60) as client,
     ):
-        yield SimpleNamespace(process=process, url=url, client=client, create=client.completions.create, gate=gate)
+        yield SimpleNamespace(
+            process=process, url=url, client=client, create=client.completions.create, gate=gate, log=log
+        )
     assert process.returncode == 0
-    assert len(log.read_text().splitlines()) == 1, log.read_text()
+    _, *lines = log.read_text().splitlines()
+    assert all(re.fullmatch(r"\S+ \S+ (GET|POST) /\S+ [24]\d\d( \w+=[\d.]+)+", line) for line in lines), lines
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, model):
-    with gated(tmp_path_factory.mktemp("serve"), max_cache_bytes=model.engine.memory.least_bytes(128)) as server:
+    options = {"max_cache_bytes": model.engine.memory.least_bytes(128), "stall_seconds": 1}
+    with gated(tmp_path_factory.mktemp("serve"), **options) as server:
         yield server
 
 
@@ -99,6 +103,7 @@ def test_a_client_that_hangs_up_frees_the_only_slot(server, expected, stream):
     connection.close()
     assert server.create(**FREE).choices[0].text == expected.free
     wait_for_sequences(server, 0)
+    assert "POST /v1/completions 499 " in server.log.read_text()
 
 
 def test_full_queue(server, expected):
@@ -107,6 +112,8 @@ def test_full_queue(server, expected):
     with pytest.raises(openai.RateLimitError) as caught:
         server.create(**FREE)
     assert caught.value.response.headers["Retry-After"] == "1"
+    queue = 'jaxllm_sequences{state="running"} 1.0\njaxllm_sequences{state="waiting"} 256.0\n'
+    serving.wait_for(lambda: queue in server.client.get(f"{server.url[:-3]}/metrics", cast_to=str))
     for connection in connections:
         connection.close()
     wait_for_sequences(server, 0)
@@ -171,16 +178,15 @@ def stalled(server, stream):
         yield connection
 
 
-def test_a_client_that_stops_reading_is_dropped_and_one_that_waits_is_not(tmp_path, expected):
-    with gated(tmp_path, max_batch=2, stall_seconds=1) as server:
+def test_a_client_that_stops_reading_is_dropped_and_one_that_waits_is_not(server, expected):
+    with stalled(server, stream=True) as connection:
         waiting = server.create(**HELD, stream=True)
-        with stalled(server, stream=True) as connection:
-            wait_for_sequences(server, 1)
-            with pytest.raises((http.client.IncompleteRead, ConnectionError)):
-                connection.getresponse().read()
-        assert server.create(**FREE).choices[0].text == expected.free
-        server.gate.unlink()
-        assert "".join(chunk.choices[0].text for chunk in waiting) == expected.held
+        wait_for_sequences(server, 1)
+        with pytest.raises((http.client.IncompleteRead, ConnectionError)):
+            connection.getresponse().read()
+    server.gate.unlink()
+    assert "".join(chunk.choices[0].text for chunk in waiting) == expected.held
+    server.gate.touch()
 
 
 @pytest.mark.slow
@@ -232,19 +238,19 @@ class Panic(BaseException):
 
 @pytest.mark.parametrize("fault", [RuntimeError, Panic])
 def test_a_fault_of_the_engine_fails_everyone_who_waits_and_no_later_request(model, expected, monkeypatch, fault):
-    pump = Pump(model.engine)
+    engine = AsyncEngine(model.engine)
 
     def broken_step():
         raise fault("a secret")
 
     async def answer(streamed):
         requests = prepare(model, FREE["prompt"], max_new_tokens=40, logit_bias={2: -100}).requests
-        async for _ in pump.pieces(requests, streamed, hung_up=asyncio.Future()):
+        async for _ in engine.generate(Submission(requests, streamed), hung_up=asyncio.Future()):
             pass
         return requests[0].generation.text
 
     async def clients():
-        with pump.running():
+        with engine.running():
             with monkeypatch.context() as patch:
                 patch.setattr(model.engine, "step", broken_step)
                 errors = await asyncio.wait_for(asyncio.gather(answer(True), answer(False), return_exceptions=True), 20)
@@ -262,6 +268,14 @@ def test_mistakes_at_the_start(model):
             ValueError, match=rf"^cannot listen on 127.0.0.1 port {port}: Address already in use; [^\n]*$"
         ):
             serve(model, port=port)
-        for options, cause in ({"api_key": ""}, "key is empty"), ({"host": ""}, "host"), ({"port": -1}, "port is -1"):
+        for options, cause in [
+            ({"api_key": ""}, "key is empty"),
+            ({"api_key": []}, "key is empty"),
+            ({"api_key": ["a", " b"]}, "spaces around"),
+            ({"host": ""}, "host"),
+            ({"port": -1}, "port is -1"),
+            ({"cors_origins": ["http://localhost:3000/"]}, "would match no page"),
+            ({"draft": "other"}, "draft is 'other'"),
+        ]:
             with pytest.raises(ValueError, match=cause):
                 serve(model, **{"port": port} | options)

@@ -1,42 +1,51 @@
-"""The routes."""
+"""The routes, and the middleware around them."""
 
 import asyncio
-import json
 import time
-from collections.abc import AsyncIterable, Callable
-from contextlib import aclosing
-from functools import partial
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
+from starlette.middleware.cors import CORSMiddleware
 
 from jaxllm.engine.model import Model
-from jaxllm.serve.bodies import Body, ChatBody, CompletionBody
-from jaxllm.serve.errors import ApiError, reported
-from jaxllm.serve.guards import json_body
-from jaxllm.serve.pump import News, Pump
-from jaxllm.serve.replies import ChatReply, CompletionReply, Json, Reply
+from jaxllm.serve.answer import Answer
+from jaxllm.serve.async_engine import AsyncEngine
+from jaxllm.serve.bodies import GENERATION_ROUTES, LOOKUP_ROUTES
+from jaxllm.serve.errors import ApiError, bad_request
+from jaxllm.serve.guards import Access, Guard, json_body
+from jaxllm.serve.metrics import Metrics
+from jaxllm.serve.protocols.base import Json
+from jaxllm.serve.query import context_length
+from jaxllm.serve.records import Recorder
 
-ROUTES = "POST /v1/chat/completions, POST /v1/completions, GET /v1/models and GET /health"
-EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+POST_ROUTES = (*GENERATION_ROUTES, *LOOKUP_ROUTES)
+GET_ROUTES = ("/v1/models", "/health", "/metrics")
 
 
-def create_app(model: Model, pump: Pump) -> FastAPI:
+def create_app(model: Model, engine: AsyncEngine, draft: Any, access: Access, loopback_name: str | None) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
+    metrics = Metrics(model.engine)
     card = {"id": model.name, "object": "model", "created": int(time.time()), "owned_by": "jaxllm"}
+    card |= dict.fromkeys(("max_model_len", "context_length"), context_length(model))  # vLLM's name and OpenRouter's.
 
-    @app.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
-        body = ChatBody.parse(await json_body(request))
-        return Answer(pump, body, partial(ChatReply, model, body))
+    async def generate(request: Request) -> Response:
+        body = GENERATION_ROUTES[request.scope["path"]].parse(await json_body(request))
+        return Answer(engine, body.query, lambda: body.reply(model, body.requests(model, draft, request.auth)))
 
-    @app.post("/v1/completions")
-    async def complete(request: Request) -> Response:
-        body = CompletionBody.parse(await json_body(request))
-        return Answer(pump, body, partial(CompletionReply, model, body))
+    async def look_up(request: Request) -> Response:
+        body = LOOKUP_ROUTES[request.scope["path"]].parse(await json_body(request))
+        try:
+            return await asyncio.to_thread(lambda: JSONResponse(body.answer(model)))
+        except ValueError as mistake:
+            raise bad_request(mistake) from None
+
+    for path in GENERATION_ROUTES:
+        app.post(path)(generate)
+    for path in LOOKUP_ROUTES:
+        app.post(path)(look_up)
 
     @app.get("/v1/models")
     async def models() -> Json:
@@ -50,59 +59,34 @@ def create_app(model: Model, pump: Pump) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Json:
-        return {"status": "ok", "sequences": pump.sequences}
+        return {"status": "ok", "sequences": engine.sequences}
+
+    @app.get("/metrics")
+    async def prometheus() -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.exception_handler(404)
     @app.exception_handler(405)
     async def no_route(request: Request, error: HTTPException) -> Response:
-        refusal = ApiError(error.status_code, f"there is no such route; the server has {ROUTES}")
-        return JSONResponse(refusal.body, refusal.status, error.headers)
+        routes = f"POST {', '.join(POST_ROUTES)}, and GET {', '.join(GET_ROUTES)}"
+        refusal = ApiError(error.status_code, f"there is no such route; the server has {routes}")
+        return JSONResponse(refusal.body_at(request.scope["path"]), refusal.status, error.headers)
 
+    # From the inside out. A browser's preflight carries no key, and a page must be able to read a refusal.
+    app.add_middleware(Guard, access.keys, loopback_name)
+    if access.cors_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=access.cors_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After"],
+        )
+    app.add_middleware(Recorder, _route_of, metrics.observe)
     return app
 
 
-class Answer(Response):
-    """Generates while it is being sent, and stops as soon as the client hangs up, streaming or not."""
-
-    def __init__(self, pump: Pump, body: Body, prepare: Callable[[], Reply]) -> None:
-        super().__init__()
-        self._pump, self._prepare, self._sequences = pump, prepare, len(body.prompts) * body.copies
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._pump.room_for(self._sequences):
-            reply = await asyncio.to_thread(self._prepare)
-            hung_up = asyncio.ensure_future(receive())  # The body has been read, so only a disconnect can come.
-            try:
-                async with aclosing(self._pump.pieces(reply.requests, reply.streamed, hung_up)) as steps:
-                    if reply.streamed:
-                        await _stream(reply, steps, send)
-                    else:
-                        ended = {request: pieces async for news in steps for request, pieces in news.items()}
-                        response = await asyncio.to_thread(_whole, reply, ended)  # Long with many logprobs.
-                        await response(scope, receive, send)
-            finally:
-                hung_up.cancel()
-
-
-def _whole(reply: Reply, ended: News) -> Response:
-    choices = [reply.choice(request, ended[request]) for request in reply.requests]
-    return JSONResponse(reply.with_usage([choice for choice in choices if choice]))
-
-
-async def _stream(reply: Reply, steps: AsyncIterable[News], send: Send) -> None:
-    async def write(events: list[Json], end: str = "") -> None:
-        # ASCII only: some clients split lines at Unicode's other line breaks too.
-        if text := "".join([f"data: {json.dumps(event, separators=(',', ':'))}\n\n" for event in events]) + end:
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": not end})
-
-    await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
-    try:
-        await write([reply.chunk(choice) for choice in reply.opening()])
-        async for news in steps:
-            await write([reply.chunk(choice) for one in news.items() if (choice := reply.choice(*one))])
-        last = [reply.with_usage([])] if reply.streams_usage else []
-    except ClientDisconnect:
-        raise
-    except Exception as error:  # The status has been sent, so the error goes in an event.
-        last = [reported(error).body]
-    await write(last, "data: [DONE]\n\n")
+def _route_of(path: str) -> str | None:
+    if path.startswith("/v1/models/"):
+        return "/v1/models/NAME"
+    return path if path in POST_ROUTES or path in GET_ROUTES else None

@@ -1,19 +1,24 @@
 """The listening socket, uvicorn and the signals."""
 
 import asyncio
+import logging
 import socket
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import uvicorn
 
 from jaxllm.engine.model import Model
+from jaxllm.engine.warmup import check_draft, warm_up
 from jaxllm.serve.app import create_app
-from jaxllm.serve.guards import Guard, is_loopback
-from jaxllm.serve.pump import Pump
+from jaxllm.serve.async_engine import AsyncEngine
+from jaxllm.serve.errors import log
+from jaxllm.serve.guards import Access, is_loopback
 
 STALL_SECONDS = 30  # A client that takes none of its reply for so long is dropped.
 STALL_SECONDS_AT_EXIT = 2
@@ -27,25 +32,48 @@ class _Backlog(NamedTuple):
     since: float
 
 
-def run(model: Model, host: str, port: int, api_key: str | None) -> None:
+def run(model: Model, host: str, port: int, access: Access, draft: Any, warms_up: bool) -> None:
     if model.tokenizer is None:
         raise ValueError("the server needs a tokenizer, and this model has none; put tokenizer.json in its folder")
     if jax.process_count() > 1:
         raise ValueError("the server runs in one process; load the model on a mesh of one host")
-    if api_key is not None and not (api_key and api_key == api_key.strip()):
-        raise ValueError("the API key is empty or has spaces around it; give another, or leave it out")
-    with _listen(host, port) as listener:
+    check_draft(model, draft)
+    with _listen(host, port) as listener:  # First, so that a port that is taken is reported without a wait.
+        if warms_up:
+            print("Compiling the usual programs...", file=sys.stderr, flush=True)
+            warm_up(model, draft)
         address, port = listener.getsockname()[:2]
-        pump = Pump(model.engine)
-        app = create_app(model, pump)
-        app.add_middleware(Guard, api_key, host if is_loopback(address) else None)
-        # No access log: a URL may hold anything.
+        engine = AsyncEngine(model.engine)
+        app = create_app(model, engine, draft, access, host if is_loopback(address) else None)
+        # uvicorn's own access log has whole URLs, which may hold anything.
         config = uvicorn.Config(app, lifespan="off", ws="none", access_log=False, log_level="warning")
-        url = f"http://[{address}]:{port}/v1" if ":" in address else f"http://{address}:{port}/v1"
-        banner = f"Serving {model.name} at {url}"
-        if not api_key and not is_loopback(address):
-            banner += "\nWarning: there is no API key, so anyone who can reach this address can use the model."
-        _Server(config, pump, banner).run([listener])
+        with _logging_to_stderr():
+            _Server(config, engine, _banner(model, address, port, access)).run([listener])
+
+
+def _banner(model: Model, address: str, port: int, access: Access) -> str:
+    url = f"http://[{address}]:{port}/v1" if ":" in address else f"http://{address}:{port}/v1"
+    lines = [f"Serving {model.name} at {url}"]
+    if not access.keys and not is_loopback(address):
+        lines.append("Warning: there is no API key, so anyone who can reach this address can use the model.")
+    if not access.keys and "*" in access.cors_origins:
+        lines.append("Warning: there is no API key and every origin is allowed, so any web page can use the model.")
+    return "\n".join(lines)
+
+
+@contextmanager
+def _logging_to_stderr() -> Iterator[None]:
+    """A program that has given the server's logger a level or a handler keeps its own."""
+    if log.level == logging.NOTSET:
+        log.setLevel(logging.INFO)
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    if not log.hasHandlers():
+        log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -63,15 +91,15 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, pump: Pump, banner: str) -> None:
+    def __init__(self, config: uvicorn.Config, engine: AsyncEngine, banner: str) -> None:
         super().__init__(config)
-        self._pump, self._banner = pump, banner
+        self._engine, self._banner = engine, banner
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
         self._loop = asyncio.get_running_loop()
         watcher = asyncio.create_task(self._drop_stalled_readers())
         try:
-            with self._pump.running():  # The pump calls into the loop, so it must end first.
+            with self._engine.running():  # The engine calls into the loop, so it must end first.
                 await super().serve(sockets)
         finally:
             watcher.cancel()
