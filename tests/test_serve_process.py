@@ -209,6 +209,7 @@ def test_a_prompt_that_the_cache_cannot_hold_gets_a_400(server, expected):
     assert server.create(**FREE).choices[0].text == expected.free
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_choices_share_one_compiled_schema(server):
     def resident_megabytes():

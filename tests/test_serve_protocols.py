@@ -340,6 +340,7 @@ def test_tool_choice(client, protocol, cue, fields, names):
         (Chat(), {"reasoning_effort": "low"}, "low"),
         (Responses(), {"reasoning": {"effort": "high", "summary": "auto"}}, "high"),
         (Messages(), {"thinking": {"type": "disabled"}}, "none"),
+        (Messages(), {"thinking": {"type": "enabled", "budget_tokens": 1024}}, "high"),
         (Messages(), {"thinking": {"type": "adaptive"}, "output_config": {"effort": "low"}}, "low"),
     ],
 )

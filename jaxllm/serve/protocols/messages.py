@@ -143,7 +143,7 @@ class MessagesBody(SamplingBody, TemplateFields):
             return self.output_config.effort
         if self.thinking.type == "disabled":
             return "none"
-        return self.output_config.effort or "medium"  # It switches on a template that does not reason by default.
+        return self.output_config.effort or "high"  # Anthropic's default. It also switches reasoning on.
 
 
 class MessagesReply(BlocksReply):
