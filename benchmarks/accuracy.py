@@ -66,9 +66,9 @@ def file_bits(path):
 
 
 def own_bits(folder, mode):
-    sizes = {name: math.prod(spec.shape) for name, spec in specs(open_checkpoint(folder).config).items()}
-    sizes = {name: size for name, size in sizes.items() if bits_for(name, mode)}
-    return sum(size * (bits_for(name, mode) + 16 / 32) for name, size in sizes.items()) / sum(sizes.values())
+    declared = specs(open_checkpoint(folder).config).values()
+    sizes = {spec: math.prod(spec.shape) for spec in declared if bits_for(spec, mode)}
+    return sum(size * (bits_for(spec, mode) + 16 / 32) for spec, size in sizes.items()) / sum(sizes.values())
 
 
 @torch.no_grad()

@@ -72,7 +72,7 @@ def abstract_params(config, backend, mode=None):
 
     def tensor(spec):
         stored = jax.ShapeDtypeStruct(spec.shape, config.dtype if len(spec.shape) > 1 else "float32")
-        if mode and (bits := bits_for(spec.name, mode)):
+        if mode and (bits := bits_for(spec, mode)):
             stored = quantized_shapes(spec.shape, bits)
         shards = tensor_sharding(backend.mesh, config, spec.axes, stored)
         return jax.tree.map(lambda x: x.update(sharding=shards), stored)

@@ -19,6 +19,7 @@ from jaxllm.formats.families import experts as mixtures
 from jaxllm.formats.fields import Fields
 from jaxllm.model import feed_forward
 from jaxllm.model.packing import pack_linear, unpack_linear
+from jaxllm.model.params import specs
 from jaxllm.ops.cpu.pages import HugePages
 from jaxllm.ops.linear import linear
 from jaxllm.weights.banded import Banded
@@ -166,7 +167,7 @@ def test_on_a_mesh_and_quantised(kind, mode):
 
     @functools.cache
     def rounded(name):
-        bits = mode and bits_for(name, mode)
+        bits = mode and bits_for(specs(config)[name], mode)
         return np.asarray(quantize(read(name), bits).dequantize()) if bits else read(name)
 
     x, live = x[3:], LIVE[3:]

@@ -15,12 +15,14 @@ import numpy as np
 import pytest
 import small
 from safetensors.numpy import load_file
+from test_families import QUICK, slow
 
 import jaxllm
 from jaxllm.config import Attention, Experts, LayerConfig
 from jaxllm.formats import open_checkpoint, write_checkpoint
 from jaxllm.model.params import named, specs
 from jaxllm.weights.quantized import Quantized, cut_planes, dense
+from jaxllm.weights.table import Table
 
 ROOT = Path(__file__).parent.parent
 FAMILIES = ROOT / "tests" / "fixtures" / "families"
@@ -36,6 +38,7 @@ def family(name):
 
 def contents(checkpoint):
     tensors = {name: checkpoint.read(name) for name in specs(checkpoint.config)}
+    tensors |= {name: one.rows(np.arange(one.shape[0])) for name, one in tensors.items() if isinstance(one, Table)}
     tensors = jax.tree.map(lambda part: (part.dtype.name, part.shape, np.asarray(part).tobytes()), tensors)
     return checkpoint.config, tensors, checkpoint.defaults, checkpoint.tokenizer and checkpoint.tokenizer.encode("fox")
 
@@ -49,14 +52,17 @@ def python(script, *arguments):
 
 
 @both_formats
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [name if name in QUICK else slow(name) for name in NAMES])
 def test_round_trip(name, format, tmp_path):
+    name = name.removesuffix("-mxfp4") if format == "hf" else name  # An export holds floats.
     write_checkpoint(family(name), tmp_path, format)
     assert contents(open_checkpoint(tmp_path)) == contents(family(name))
     assert not any(bytes(tmp_path) in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
 
 
-@pytest.mark.parametrize("name", sorted(set(NAMES) - {"gemma3-multimodal", "qwen3-moe-stacked", "gpt2"}))
+@pytest.mark.parametrize(
+    "name", [name for name in NAMES if not name.endswith(("multimodal", "stacked", "gpt2", "mxfp4"))]
+)
 def test_an_export_holds_the_tensors_that_transformers_saved(name, tmp_path):
     write_checkpoint(family(name), tmp_path, "hf")
     original = {key: t for file in (FAMILIES / name).glob("*.safetensors") for key, t in load_file(file).items()}

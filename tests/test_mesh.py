@@ -18,8 +18,7 @@ from jaxllm.formats.checkpoint import Lazy
 from jaxllm.model.params import named
 
 ROOT = Path(__file__).parents[1]
-FAMILIES = [file.parent for file in sorted(ROOT.glob("tests/fixtures/families/*/config.json"))]
-FAMILIES = [folder for folder in FAMILIES if not folder.name.endswith(("multimodal", "stacked"))]  # Only files differ.
+FAMILIES = [ROOT / "tests/fixtures/families" / name for name in ("gemma2", "gpt2", "phi3", "qwen3", "qwen3-moe")]
 PROMPTS = [[5, 6, 7, 8, 9, 10, 11], [12], [13, 14, 15]]
 SETTINGS = {"max_new_tokens": 10, "temperature": [0, 0.9, 1.2], "top_k": 20, "seed": 3, "repetition_penalty": 1.2}
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -52,7 +51,7 @@ def test_heads_that_do_not_divide(heads, kv_heads, devices):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("folder", [*FAMILIES, ROOT / "checkpoints/tiny-ulm"], ids=lambda folder: folder.name)
-def test_every_family(folder):
+def test_each_kind_of_tensor_can_be_split(folder):
     """With sizes that divide, since the stored ones would leave most tensors replicated."""
     config = open_checkpoint(folder).config
     experts = config.experts and dataclasses.replace(config.experts, hidden=16)

@@ -84,7 +84,7 @@ def test_a_broken_weight_is_not_hidden(broken):
 def test_only_the_large_matrices_are_quantised():
     sizes = dict(vocab=8, width=4, hidden=4, layers=1, heads=1, kv_heads=1, head_dim=4, context=4)
     config = Config(**sizes, positions="learned", biases=("qkv", "head"), experts=Experts(2, 1, 4, True))
-    chosen = {name: bits_for(name, "int4") for name in specs(config) if bits_for(name, "int4")}
+    chosen = {name: bits for name, spec in specs(config).items() if (bits := bits_for(spec, "int4"))}
     matrices = [f"layers.0.{name}" for name in ("q", "k", "v", "out", "gate", "up", "down")]
     assert chosen == {"embedding": 4, "head": 8} | dict.fromkeys(matrices, 4)
-    assert {bits_for(name, "int8") for name in chosen} == {8}
+    assert {bits_for(specs(config)[name], "int8") for name in chosen} == {8}

@@ -115,6 +115,26 @@ class Batch(struct.PyTreeNode):
     def for_each_token(self, values: PerSequence) -> PerToken:
         return _take(self.shards, values, self.sequence_of_token)
 
+    def from_first(self, wanted: Bool[Array, " tokens"]) -> "Batch":
+        """The batch in which each run starts at its first wanted token. Those before it count as its past."""
+
+        def sums(flags: Array) -> tuple[PerToken, PerToken]:
+            """How many flags are set in the shard, before each token and up to it."""
+            totals = jnp.cumsum(flags.reshape(self.shards, -1), axis=1, dtype=jnp.int32).ravel()
+            return totals - flags.astype(jnp.int32), totals
+
+        before, up_to = sums(wanted)
+        live = self.live & (up_to > self.for_each_token(self.take(before, self.query_starts)))
+        before, up_to = sums(live)
+        counts = self.take(up_to, self.query_starts + self.query_lengths - 1) - self.take(before, self.query_starts)
+        skipped = jnp.where(self.query_lengths > 0, self.query_lengths - counts, 0)
+        return self.replace(
+            live=live,
+            query_starts=self.query_starts + skipped,
+            query_lengths=self.query_lengths - skipped,
+            past_lengths=self.past_lengths + skipped,
+        )
+
     # The rest is for a batch of one shard.
 
     def slots(self, window: int | None) -> PerToken:

@@ -95,7 +95,7 @@ class KVCache(struct.PyTreeNode):
         if self.table is not None:
             table, *copies = unshare(self.page_table, self.lengths, lengths)
             copied = copy_pages([None if _is_recurrent(layer) else layer for layer in self.layers], *copies)
-            layers = tuple(new or old for new, old in zip(copied, self.layers, strict=True))
+            layers = tuple(old if new is None else new for new, old in zip(copied, self.layers, strict=True))
             cache = cache.replace(table=table, layers=layers)
         batch = Batch.padded(
             tokens,

@@ -35,6 +35,18 @@ class Paged:
 
 
 @dataclass(frozen=True)
+class Pooled:
+    """A float32 vector for each block of tokens. It lies in pages, as `[pages, 1, PAGE // block, dim]`."""
+
+    block: int
+    dim: int
+
+    @property
+    def table(self) -> int:
+        return FULL
+
+
+@dataclass(frozen=True)
 class Recurrent:
     """Float32 arrays whose size does not grow with the sequence. They cannot be rewound."""
 
@@ -53,7 +65,7 @@ class SharedWith:
     layer: int
 
 
-State = Paged | Recurrent | SharedWith
+State = Paged | Pooled | Recurrent | SharedWith
 
 
 class KVPages(NamedTuple):
@@ -68,7 +80,8 @@ class RecurrentState(NamedTuple):
     memory: Any
 
 
-Layers = tuple[KVPages | RecurrentState | None, ...]  # None for a layer that keeps nothing of its own.
+# The arrays of each state that the layers declare, in order. Most layers have one. A `SharedWith` has None.
+Layers = tuple[KVPages | RecurrentState | Array | None, ...]
 
 
 class Described(Protocol):
@@ -102,6 +115,8 @@ class PageFormat:
         """One layer's pages, in arrays from `allocate(shape, dtype)`. A recurrent layer's page is a slot of state."""
         if isinstance(state, SharedWith):
             return None
+        if isinstance(state, Pooled):
+            return allocate((pages, 1, PAGE // state.block, state.dim), "float32")
         if isinstance(state, Recurrent):
             shapes = state.window, state.memory
             return RecurrentState(*(shape and allocate((pages, 1, *shape), "float32") for shape in shapes))

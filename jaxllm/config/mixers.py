@@ -1,6 +1,7 @@
 """The ways in which a layer mixes tokens."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,13 @@ class Attention:
     per_dim_query_scale: bool = False
     sinks: bool = False  # Each head has a learned logit that takes part in its softmax and has no value.
     kv_layer: int | None = None  # An earlier layer whose keys and values this one reads, having none of its own.
+    joint_qk_norm: bool = False  # Norms over all heads together, where `qk_norm` has them over each.
+    v_norm: bool = False  # An RMS norm without weights, over each head's value.
+    k_as_v: bool = False  # The keys' projection gives the values too.
+    gate: Literal["values", "heads"] | None = None  # A sigmoid gates each number of the result, or each head.
+    # Queries are multiplied by `1 + query_growth * log(1 + position // query_growth_period)`.
+    query_growth: float = 0.0
+    query_growth_period: int = 1
 
     @property
     def group(self) -> int:
@@ -50,14 +58,52 @@ class Attention:
 
 
 @dataclass(frozen=True)
+class IndexedAttention:
+    """Attention in which a small indexer picks, for each query, the blocks of keys that it sees."""
+
+    attention: Attention
+    heads: int  # Of the indexer's queries. It has one key for each block.
+    head_dim: int
+    block: int  # Tokens that are picked together.
+    budget: int  # The most tokens that are picked. A query also sees its own unfinished block.
+
+
+@dataclass(frozen=True)
+class LatentAttention:
+    """A mixer whose keys and values are all projections of one small latent, which is what it caches."""
+
+    heads: int
+    latent_dim: int
+    query_rank: int | None  # Queries pass through so few numbers.
+    key_dim: int  # Of the part of a head's query and key that has no position.
+    value_dim: int
+    scale: float
+    rope: Rope  # Of the other part, whose key all heads share.
+    interleaved_rope: bool = True  # Dimension 2i turns with dimension 2i + 1.
+    norm_epsilon: float = 1e-6
+
+    @property
+    def rope_dim(self) -> int:
+        return 2 * len(self.rope.frequencies)
+
+    @property
+    def attention(self) -> Attention:
+        """What it comes to, once the keys' and values' projections are moved to the queries and the results."""
+        return Attention(self.heads, 1, self.rope_dim + self.latent_dim, self.latent_dim, self.scale, self.rope)
+
+
+@dataclass(frozen=True)
 class GatedDelta:
-    """A mixer of Gated DeltaNet. Neighbouring value heads share a key head."""
+    """A mixer of Gated DeltaNet."""
 
     key_heads: int
     value_heads: int
     key_dim: int
     value_dim: int
     taps: int  # Of the convolution before the recurrence.
+    gate: Literal["silu", "sigmoid"] = "silu"  # Of the result.
+    # Value head i reads key head `i % key_heads`, as in GGUF files. Otherwise neighbours share a key head.
+    tiled_heads: bool = False
 
     @property
     def channels(self) -> int:
@@ -93,4 +139,4 @@ class ShortConv:
     bias: bool = False
 
 
-Mixer = Attention | GatedDelta | Mamba2 | ShortConv
+Mixer = Attention | IndexedAttention | LatentAttention | GatedDelta | Mamba2 | ShortConv

@@ -1,9 +1,11 @@
 """A whole model, and one layer of it."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Literal
 
+from jaxllm.config.additions import LayerInputs, NGrams, Streams
 from jaxllm.config.feed_forwards import Dense, Experts
 from jaxllm.config.mixers import Attention, Mixer, Rope
 
@@ -15,6 +17,16 @@ Biased = Literal["qkv", "attention_out", "ffn", "head", "norm"]
 
 PAGE = 64  # The tokens in a page of the cache: two tiles of the CPU kernel, or one of the GPU's.
 SPARE_PAGE = 0  # Padding is written here, and no sequence owns it.
+_OF_THE_USUAL_LAYER = (
+    "rope",
+    "window_rope",
+    "windows",
+    "qk_norm",
+    "query_scale",
+    "per_dim_query_scale",
+    "score_cap",
+    "experts",
+)
 
 
 @dataclass(frozen=True)
@@ -23,6 +35,7 @@ class LayerConfig:
 
     mixer: Mixer
     ffn: Dense | Experts | None
+    ngrams: NGrams | None = None
 
 
 @dataclass(frozen=True)
@@ -45,13 +58,20 @@ class Config:
     embedding_scale: float = 1.0
     positions: Literal["learned", "sinusoidal"] | None = None  # Added to the embedding.
     tied_head: bool = False
+    logit_scale: float = 1.0
     logit_cap: float | None = None
     biases: tuple[Biased, ...] = ()
 
     norm: NormKind = "rms"
     norm_epsilon: float = 1e-6
     norm_offset: float = 0.0  # Added to every norm's scale.
-    sandwich_norms: bool = False
+    pre_norms: bool = True  # Before each mixer and feed-forward.
+    sandwich_norms: bool = False  # After each.
+
+    residual_scale: float = 1.0  # Multiplies what each mixer and feed-forward adds.
+    layer_scales: bool = False  # Each layer's whole output has a learned factor.
+    layer_inputs: LayerInputs | None = None
+    streams: Streams | None = None
 
     rope: Rope | None = None
     window_rope: Rope | None = None  # Takes the place of `rope` in layers with a window.
@@ -67,6 +87,12 @@ class Config:
     experts: Experts | None = None
 
     layer_overrides: tuple[LayerConfig | None, ...] = ()  # One per layer, or none at all.
+    has_usual_layer: bool = True  # False after `with_layers`.
+
+    def with_layers(self, layers: Iterable[LayerConfig]) -> "Config":
+        """A config of just these layers. An edit to a field of the usual layer would do nothing, so it is refused."""
+        blank = {field.name: field.default for field in fields(self) if field.name in _OF_THE_USUAL_LAYER}
+        return replace(self, **blank, layer_overrides=tuple(layers), has_usual_layer=False)  # pyright: ignore
 
     @property
     def drawable(self) -> int:
@@ -79,12 +105,17 @@ class Config:
         for name in "windows", "layer_overrides":
             if len(getattr(self, name)) not in (0, self.layers):
                 raise ValueError(f"{name} must have one entry for each of the {self.layers} layers, or none")
+        for field in () if self.has_usual_layer else fields(self):
+            if field.name in _OF_THE_USUAL_LAYER and getattr(self, field.name) != field.default:
+                raise ValueError(f"{field.name} has no effect on this model; edit its layer_overrides instead")
         overrides = self.layer_overrides or (None,) * self.layers
         return tuple(override or self._usual_layer(index) for index, override in enumerate(overrides))
 
     @property
     def attentions(self) -> list[Attention]:
-        return [layer.mixer for layer in self.layer_configs if isinstance(layer.mixer, Attention)]
+        """Each call of attention, be it a mixer or a mixer's `attention`."""
+        mixers = (getattr(layer.mixer, "attention", layer.mixer) for layer in self.layer_configs)
+        return [mixer for mixer in mixers if isinstance(mixer, Attention)]
 
     @cached_property
     def long_rope_after(self) -> int | None:

@@ -14,7 +14,7 @@ from jaxllm.cache.batch import Batch
 from jaxllm.cache.kv import KVCache
 from jaxllm.config import Config
 from jaxllm.model import explicit
-from jaxllm.model.decoder import logits_of, run_layers
+from jaxllm.model.decoder import Decoded, logits_of, run_layers
 from jaxllm.model.params import Params
 
 Tokens = Int[Array, "batch time"]
@@ -110,8 +110,8 @@ def score_targets(
 
 @functools.partial(explicit.jit, axes=["batch"])
 def _forward(params: Params, tokens: Tokens, lengths: Lengths, prefix_lengths: Lengths, *, hidden_states: bool) -> Any:
-    states, live = _run_whole(params, tokens, lengths, prefix_lengths)
-    outputs = logits_of(params, states[-1], live), tuple(states)
+    decoded, live = _run_whole(params, tokens, lengths, prefix_lengths)
+    outputs = logits_of(params, decoded.output, live), tuple(decoded.hidden_states)
     outputs = jax.tree.map(lambda x: jnp.where(live[..., None], x, 0), outputs)
     return outputs if hidden_states else outputs[0]
 
@@ -120,24 +120,25 @@ def _forward(params: Params, tokens: Tokens, lengths: Lengths, prefix_lengths: L
 def _token_logprobs(
     params: Params, tokens: Tokens, lengths: Lengths, prefix_lengths: Lengths
 ) -> Float[Array, "batch time-1"]:
-    states, live = _run_whole(params, tokens, lengths, prefix_lengths)
+    decoded, live = _run_whole(params, tokens, lengths, prefix_lengths)
     has_target = live[:, 1:]
-    return score_targets(params, states[-1][:, :-1], jnp.where(has_target, tokens[:, 1:], 0), has_target).logprobs
+    return score_targets(params, decoded.output[:, :-1], jnp.where(has_target, tokens[:, 1:], 0), has_target).logprobs
 
 
 def _run_whole(
     params: Params, tokens: Tokens, lengths: Lengths, prefix_lengths: Lengths
-) -> tuple[list[Float[Array, "batch time width"]], Bool[Array, "batch time"]]:
-    """The hidden states of whole sequences, and which of them are not padding."""
+) -> tuple[Decoded, Bool[Array, "batch time"]]:
+    """The hidden states of whole sequences as `[batch, time, width]`, and which of them are not padding."""
     batch = Batch.padded(tokens, lengths, prefix_lengths=prefix_lengths)
-    states = run_layers(params, batch).hidden_states
-    return [x.reshape(*tokens.shape, -1) for x in states], batch.live.reshape(tokens.shape)
+    decoded = jax.tree.map(lambda x: x.reshape(*tokens.shape, -1), run_layers(params, batch))
+    return decoded, batch.live.reshape(tokens.shape)
 
 
 @explicit.jit
 def _prefill(params: Params, tokens: Tokens, counts: Lengths, cache: KVCache) -> tuple[Array, KVCache]:
     batch, cache = cache.reserve(params, tokens, counts)
-    decoded = run_layers(params, batch, cache.layers)
+    is_last = batch.live & (batch.positions + 1 == batch.for_each_token(batch.lengths))
+    decoded = run_layers(params, batch, cache.layers, wanted=is_last if tokens.shape[1] > 1 else None)
     taken = batch.query_lengths > 0
     logits = logits_of(params, batch.take(decoded.output, batch.query_starts + batch.query_lengths - 1), taken)
     otherwise = jnp.where(counts != 0, jnp.float32(jnp.nan), 0)

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxllm.config import Experts
 from jaxllm.engine.calls import generate
 from jaxllm.engine.model import Model
 from jaxllm.model.costs import layer_products
@@ -39,10 +40,11 @@ def time_prefill(model: Model, tokens: int, rounds: int) -> Rates:
 
 def bytes_read(params: Params, tokens: int = 1) -> float:
     """The weights that a step of so many tokens reads: no table of embeddings, and only the experts likely chosen."""
-    experts = params.config.experts
-    unchosen = (1 - experts.per_token / experts.count) ** tokens if experts else 0
-    sparse = [(layer.ffn_in, layer.ffn_out) for layer in params.layers if layer.router]
-    return params.nbytes - _nbytes((params.embedding, params.positions)) - unchosen * _nbytes(sparse)
+    unread = _nbytes((params.embedding, params.positions))
+    for layer, own in zip(params.layers, params.config.layer_configs, strict=True):
+        if isinstance(own.ffn, Experts):
+            unread += (1 - own.ffn.per_token / own.ffn.count) ** tokens * _nbytes((layer.ffn_in, layer.ffn_out))
+    return params.nbytes - unread
 
 
 def product_type(params: Params) -> str:

@@ -110,9 +110,11 @@ def _cache_options(max_bytes: Any, folder: Any, max_folder_bytes: Any) -> CacheO
 
 def _check_memory(checkpoint: Checkpoint, config: Config, mode: str | None, mesh: Mesh | None) -> None:
     """Refuse at once what the system would otherwise kill halfway. One matrix stands for the rest."""
-    sample = checkpoint.read("layers.0.out")
+    held = [spec for spec in specs(config).values() if not spec.is_table]
+    in_layers = (spec for spec in held if spec.name.startswith("layers."))
+    sample = checkpoint.read(next(spec.name for spec in in_layers if len(spec.shape) > 1))
     bits = sample.bits if isinstance(sample, Quantized) else int(mode[3:]) if mode else jnp.finfo(config.dtype).bits
-    needed = sum(math.prod(spec.shape) for spec in specs(config).values()) * bits / 8
+    needed = sum(math.prod(spec.shape) for spec in held) * bits / 8
     needed *= data_shards(mesh)  # Each has a copy.
     if needed > (available := total_memory(mesh)):
         sizes = f"at least {needed / 1e9:,.1f} GB, and there are {available / 1e9:,.1f} GB of memory"

@@ -17,6 +17,7 @@ from jaxllm.ops.cpu.pages import HugePages
 from jaxllm.sharding import tensor_sharding
 from jaxllm.weights.quantize import Mode, bits_for, quantize
 from jaxllm.weights.quantized import Quantized
+from jaxllm.weights.table import Table
 
 READERS = 2  # Each holds one group of tensors in memory.
 
@@ -29,7 +30,9 @@ def place(config: Config, backend: Backend, read: Callable[[str], Any], mode: Mo
         stored = read(spec.name)
         if tuple(stored.shape) != spec.shape:
             raise ValueError(f"{spec.name} has the shape {tuple(stored.shape)}, but this model needs {spec.shape}")
-        if mode and not isinstance(stored, Quantized) and (bits := bits_for(spec.name, mode)):
+        if spec.is_table and not isinstance(stored, jax.Array):  # One that is trained is an array already.
+            return stored if isinstance(stored, Table) else Table.in_memory(stored)
+        if mode and not isinstance(stored, Quantized) and (bits := bits_for(spec, mode)):
             if backend.mesh:
                 return _quantized_shards(stored, bits, backend.mesh, config, spec)
             stored = quantize(np.asarray(stored), bits)

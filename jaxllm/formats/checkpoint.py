@@ -19,7 +19,8 @@ class Checkpoint:
     """A model whose names and shapes have been checked, and whose weights have not been read.
 
     `read` takes a name from `specs(config)`. It gives an array, a `Lazy` or a `Quantized` of either, in the spec's
-    shape and the stored type. Only the slices taken from it are read, and dropping it frees them.
+    shape and the stored type. Only the slices taken from it are read, and dropping it frees them. For a spec
+    that `is_table`, it may give a `Table`.
     """
 
     config: Config

@@ -1,8 +1,9 @@
 """Write a folder that transformers opens, by running a family's table of names backwards."""
 
 import dataclasses
+import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,21 +20,20 @@ from jaxllm.formats.safetensors import SINGLE, write_file
 from jaxllm.formats.saved import on_first_process, replacing
 from jaxllm.formats.tokenizer_files import save_tokenizer
 from jaxllm.weights.quantized import Quantized
+from jaxllm.weights.table import Table
 
 
 def write_hf(checkpoint: Checkpoint, folder: Path) -> None:
     config, hf_config = checkpoint.config, _hf_config(checkpoint)
     family = FAMILIES[config.family]
-    # Vectors stay float32, as the model holds them. They come first, so that every tensor is aligned.
-    ordered = sorted(places(config), key=lambda place: len(place.shape))
-    layout = {
-        (name if name.startswith(family.names["head"]) else family.prefix + name): (
-            place.shape,
-            np.dtype(config.dtype if len(place.shape) > 1 else "float32"),
-        )
-        for place in ordered
-        for name in place.names
-    }
+    # Vectors stay float32, as the model holds them. The widest types come first, so that every tensor is aligned.
+    constants = family.constants(config)
+    ordered = sorted(places(config), key=lambda place: len(place.parts[0].shape))
+    layout = {family.prefix + name: (values.shape, values.dtype) for name, values in constants.items()}
+    for place in ordered:
+        dtype = np.dtype(config.dtype if len(place.parts[0].shape) > 1 else "float32")
+        prefix = "" if place.module.name.startswith(str(family.names["head"])) else family.prefix
+        layout |= {prefix + name: (place.shape, dtype) for name in place.names}
     generation = dump_defaults(checkpoint.defaults, config.eos_ids)
 
     def write_rest() -> None:
@@ -43,7 +43,8 @@ def write_hf(checkpoint: Checkpoint, folder: Path) -> None:
             save_tokenizer(checkpoint.tokenizer, staging)
 
     with replacing(folder, {"version": 1, "format": "hf"}) as staging:
-        tensors = (tensor for place in ordered for tensor in _stored(checkpoint, place))
+        weights = (blocks for place in ordered for blocks in _stored(checkpoint, place))
+        tensors = itertools.chain(([values] for values in constants.values()), weights)
         if jax.process_index() == 0:
             write_file(staging / SINGLE, layout, tensors)
         for _ in tensors:  # The other processes take part in each gather.
@@ -73,11 +74,13 @@ def _essence(config: Config) -> Config:
     return dataclasses.replace(config, dtype="float32", eos_ids=(), token_limit=None)
 
 
-def _stored(checkpoint: Checkpoint, place: Place) -> Iterator[np.ndarray]:
-    parts = [_on_host(checkpoint.read(part.name)) for part in place.parts]
-    whole = np.concatenate(parts, place.axis) if len(parts) > 1 else parts[0]
-    for tensor in whole if place.per_expert else [whole]:
-        yield tensor.T if place.transposed else tensor
+def _stored(checkpoint: Checkpoint, place: Place) -> Iterator[Iterable[np.ndarray]]:
+    """Each stored tensor, in blocks of rows."""
+    parts = [checkpoint.read(part.name) for part in place.parts]
+    if isinstance(table := parts[0], Table):
+        yield (_on_host(table.rows(np.array(block))) for block in table.blocks())
+    else:
+        yield from ([tensor] for tensor in place.stored([_on_host(part) for part in parts]))
 
 
 def _on_host(tensor: Any) -> np.ndarray:

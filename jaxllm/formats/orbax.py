@@ -1,11 +1,13 @@
 """jaxllm's own format: an Orbax checkpoint of the tensors, beside the tokenizer and a manifest.
 
 Orbax writes it. It is read with TensorStore, which Orbax stores through, so that any slice can be read alone.
+A table that stays on disk has a file of bare rows for each of its arrays instead, which can be mapped.
 """
 
 import dataclasses
 import functools
 import json
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,16 +23,18 @@ from jaxllm.formats.families import parse_config
 from jaxllm.formats.fields import Fields
 from jaxllm.formats.generation_config import check_defaults
 from jaxllm.formats.saved import on_first_process, replacing
+from jaxllm.formats.tables import MappedFile, MappedRows
 from jaxllm.formats.tokenizer_files import load_tokenizer, save_tokenizer
 from jaxllm.model.params import specs
 from jaxllm.model.weights import Spec
 from jaxllm.weights.quantized import CHUNK, PLANES, Quantized
+from jaxllm.weights.table import Table
 
-WEIGHTS = "weights"
+WEIGHTS, TABLES = "weights", "tables"
 CHUNK_BYTES = 4 << 20  # The least that a reader of a slice must fetch.
 # The parts of a quantised matrix: their types, and how many inputs share one value.
 _FACTORS = {
-    "scales": (("float16", "float32"), (32, 256)),
+    "scales": (("float16", "float32", "int8"), (32, 256)),
     "mins": (("float16", "float32"), (32, 256)),
     "group_scales": (("int8",), (16, 32)),
     "group_mins": (("int8",), (16, 32)),
@@ -40,15 +44,16 @@ _FACTORS = {
 def write_orbax(checkpoint: Checkpoint, folder: Path) -> None:
     import orbax.checkpoint as ocp
 
-    arrays, quantized = {}, {}
+    arrays, quantized, tables = {}, {}, {}
     for name in specs(checkpoint.config):
         tensor = checkpoint.read(name)
+        if isinstance(tensor, Table):
+            tables[name], tensor = tensor, tensor.form(tensor.shape[0])
         if isinstance(tensor, Quantized):
-            factors = [part for part in _FACTORS if getattr(tensor, part) is not None]
-            quantized[name] = {"bits": tensor.bits, "zero": tensor.zero, "padding": tensor.padding, "factors": factors}
-            arrays |= {f"{name}.{part}": _storable(getattr(tensor, part)) for part in ("codes", *factors)}
-        else:
-            arrays[name] = _storable(tensor)
+            quantized[name] = _form(tensor)
+        arrays |= _arrays(name, tensor)
+    mapped = {name: arrays.pop(name) for name in list(arrays) if isinstance(arrays[name], jax.ShapeDtypeStruct)}
+    arrays = {name: _storable(array) for name, array in arrays.items()}
     manifest = {
         "version": 2,
         "format": "orbax",
@@ -56,6 +61,7 @@ def write_orbax(checkpoint: Checkpoint, folder: Path) -> None:
         "defaults": checkpoint.defaults,
         "hf_config": checkpoint.hf_config,
         "quantized": quantized,
+        TABLES: {name: {"dtype": form.dtype.name, "shape": form.shape} for name, form in mapped.items()},
     }
     with replacing(folder, manifest) as staging:
         chunks = dict.fromkeys(arrays, ocp.SaveArgs(chunk_byte_size=CHUNK_BYTES))
@@ -63,8 +69,30 @@ def write_orbax(checkpoint: Checkpoint, folder: Path) -> None:
         with ocp.Checkpointer(handler) as writer:
             writer.save(staging / WEIGHTS, ocp.args.PyTreeSave(arrays, save_args=chunks))
         on_first_process(lambda: _hide_path(staging / WEIGHTS))
+        on_first_process(lambda: _write_tables(tables, staging / TABLES))
         if tokenizer := checkpoint.tokenizer:
             on_first_process(lambda: save_tokenizer(tokenizer, staging))
+
+
+def _form(matrix: Quantized) -> dict[str, Any]:
+    factors = [part for part in _FACTORS if getattr(matrix, part) is not None]
+    form = {"bits": matrix.bits, "zero": matrix.zero, "padding": matrix.padding, "factors": factors}
+    return form | {"codebook": matrix.codebook} if matrix.codebook else form
+
+
+def _arrays(name: str, tensor: Any) -> dict[str, Any]:
+    if not isinstance(tensor, Quantized):
+        return {name: tensor}
+    return {f"{name}.{part}": getattr(tensor, part) for part in ("codes", *_form(tensor)["factors"])}
+
+
+def _write_tables(tables: dict[str, Table], folder: Path) -> None:
+    for name, table in tables.items():
+        folder.mkdir(exist_ok=True)
+        for block in table.blocks():
+            for part, rows in _arrays(name, table.rows(np.array(block))).items():
+                with (folder / part).open("ab") as file:
+                    file.write(np.ascontiguousarray(rows).view(np.uint8).data)
 
 
 def _hide_path(weights: Path) -> None:
@@ -82,16 +110,25 @@ def open_orbax(folder: Path, manifest: Fields) -> Checkpoint:
     for name, size in manifest.section("files").items():
         if not (folder / name).is_file():
             raise FileNotFoundError(f"{str(folder / name)!r} is missing. Copy or save the model again.")
-        if name.startswith(f"{WEIGHTS}/") and (folder / name).stat().st_size != size:
+        if name.startswith((f"{WEIGHTS}/", f"{TABLES}/")) and (folder / name).stat().st_size != size:
             raise ValueError(f"{str(folder / name)!r} is cut short or damaged. Copy or save the model again.")
     config, quantized = config_from_json(manifest.section("config")), manifest.section("quantized")
     array = functools.partial(_array, folder, ts.Context(), watch(folder / WEIGHTS / "manifest.ocdbt"))
-    tensors = {
-        name: _quantized(spec, quantized.section(name), array)
-        if name in quantized and len(spec.shape) > 1
-        else array(name, [dtype.name for dtype in FLOATS.values()], [spec.shape])
-        for name, spec in specs(config).items()
-    }
+    mapped = manifest.section(TABLES)
+
+    def tensor(spec: Spec) -> Any:
+        is_mapped = spec.is_table and not mapped.keys().isdisjoint([spec.name, f"{spec.name}.codes"])
+        open_array = functools.partial(_mapped_array, folder / TABLES, mapped) if is_mapped else array
+        if spec.name in quantized and len(spec.shape) > 1:
+            stored = _quantized(spec, quantized.section(spec.name), open_array)
+        else:
+            stored = open_array(spec.name, [dtype.name for dtype in FLOATS.values()], [spec.shape])
+        if not is_mapped:
+            return stored
+        identity = b"".join(part.identity() for part in jax.tree.leaves(stored))
+        return Table((spec.shape[0], spec.shape[1]), stored.__getitem__, lambda: identity)
+
+    tensors = {name: tensor(spec) for name, spec in specs(config).items()}
     defaults, hf_config = check_defaults(manifest.section("defaults")), dict(manifest.section("hf_config")) or None
     if manifest.size("version") == 1:
         config = _from_version_1(config, hf_config)
@@ -121,7 +158,19 @@ def _quantized(spec: Spec, form: Fields, array: Callable[..., Any]) -> Quantized
     for part in form["factors"]:
         dtypes, spans = _FACTORS[part]
         parts[part] = array(f"{spec.name}.{part}", dtypes, [(*rows, inputs // n) for n in spans if inputs % n == 0])
-    return Quantized(**parts, bits=bits, zero=form.size("zero", low=0, high=255), padding=padding)
+    codebook = form.ids("codebook") or None
+    if codebook and (bits != 4 or len(codebook) != 16 or not all(0 <= entry <= 255 for entry in codebook)):
+        form.refuse("codebook", "16 bytes, for codes of 4 bits")
+    zero = form.size("zero", low=0, high=255)
+    return Quantized(**parts, bits=bits, zero=zero, padding=padding, codebook=codebook)
+
+
+def _mapped_array(folder: Path, forms: Fields, name: str, dtypes: list[str], shapes: list[tuple]) -> MappedRows:
+    form = forms.section(name)
+    dtype, shape = np.dtype(form.choice("dtype", {dtype: dtype for dtype in dtypes})), form.ids("shape")
+    if shape not in shapes or (folder / name).stat().st_size != math.prod(shape) * dtype.itemsize:
+        raise ValueError(f"{name} in {folder} is unlike its config. Save the model again.")
+    return MappedFile(folder / name).rows(0, shape, dtype)
 
 
 def _array(

@@ -14,6 +14,7 @@ from jaxllm.formats.checkpoint import FLOATS, watch
 from jaxllm.formats.fields import Fields, is_inside, read_json
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+TYPES = FLOATS | {"I64": np.dtype("int64"), "U8": np.dtype("uint8")}
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Stored:
     def map(self) -> np.ndarray:
         """A mapping of this tensor alone, so that its pages leave memory when the array is dropped."""
         self.unchanged()
-        return np.asarray(np.memmap(self.path, FLOATS[self.type], "r", self.offset, self.shape))
+        return np.asarray(np.memmap(self.path, TYPES[self.type], "r", self.offset, self.shape))
 
 
 def weights_entry(hf_config: dict[str, Any], files: Container[str]) -> str:
@@ -74,9 +75,11 @@ def read_header(path: Path) -> dict[str, Stored]:
     }
 
 
-def write_file(path: Path, layout: dict[str, tuple[tuple[int, ...], np.dtype]], tensors: Iterable[np.ndarray]) -> None:
-    """Write `tensors` as they come, in `layout`'s order. The library's writer would need them all in memory."""
-    types, end = {dtype: name for name, dtype in FLOATS.items()}, 0
+def write_file(
+    path: Path, layout: dict[str, tuple[tuple[int, ...], np.dtype]], tensors: Iterable[Iterable[np.ndarray]]
+) -> None:
+    """Write `tensors` as they come, in blocks of rows and in `layout`'s order. The library would hold them all."""
+    types, end = {dtype: name for name, dtype in TYPES.items()}, 0
     header: dict[str, dict] = {"__metadata__": {"format": "pt"}}
     for name, (shape, dtype) in layout.items():
         start, end = end, end + math.prod(shape) * dtype.itemsize
@@ -85,5 +88,5 @@ def write_file(path: Path, layout: dict[str, tuple[tuple[int, ...], np.dtype]], 
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        for tensor, (_, dtype) in zip(tensors, layout.values(), strict=True):
-            file.write(np.ascontiguousarray(tensor, dtype).view(np.uint8).data)
+        for blocks, (_, dtype) in zip(tensors, layout.values(), strict=True):
+            file.writelines(np.ascontiguousarray(block, dtype).view(np.uint8).data for block in blocks)

@@ -4,7 +4,7 @@ import math
 
 import jax
 
-from jaxllm.config import Config
+from jaxllm.config import Config, Experts
 from jaxllm.model.packing import is_linear
 from jaxllm.model.params import layout, specs
 from jaxllm.weights.nodes import Linear
@@ -20,9 +20,10 @@ def layer_products(config: Config) -> int:
     """In the layers' matrices, of which a token meets only its own experts."""
     total = 0
     for name, spec in specs(config).items():
-        if name.startswith("layers.") and len(spec.shape) > 1:
+        if name.startswith("layers.") and len(spec.shape) > 1 and not spec.is_table:
             ffn = config.layer_configs[int(name.split(".")[1])].ffn
-            total += math.prod(spec.shape[-2:]) * (getattr(ffn, "per_token", 1) if len(spec.shape) == 3 else 1)
+            is_stack = isinstance(ffn, Experts) and len(spec.shape) == 3 and spec.axes[0] == "experts"
+            total += math.prod(spec.shape[1:]) * ffn.per_token if is_stack else math.prod(spec.shape)  # pyright: ignore
     return total
 
 

@@ -18,7 +18,7 @@ def parameters(ffn: Dense | Experts, declare: Declare) -> dict[str, Any]:
     """The feed-forward's fields of `Layer`."""
     config = declare.config
     norms = {
-        "ffn_norm": declare.norm("ffn_norm"),
+        "ffn_norm": declare.norm_before("ffn_norm"),
         "ffn_out_norm": declare.norm("ffn_out_norm") if config.sandwich_norms else None,
     }
     if isinstance(ffn, Dense):

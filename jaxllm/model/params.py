@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,33 +12,54 @@ from jaxtyping import Array, Float
 from jaxllm.backend import Backend
 from jaxllm.cache.state import State
 from jaxllm.config import Config, LayerConfig
-from jaxllm.model import feed_forward
+from jaxllm.model import feed_forward, layer_inputs, ngrams, streams
 from jaxllm.model.mixers import mixer_of
 from jaxllm.model.weights import Declare, Layer, Spec
 from jaxllm.weights.nodes import Linear, Norm
 from jaxllm.weights.quantized import Matrix
+from jaxllm.weights.table import Table
+
+
+class LayerState(NamedTuple):
+    """What a layer keeps between calls: first as it is declared, and then as arrays."""
+
+    mixer: Any
+    ngrams: Any = ()
 
 
 class Params(struct.PyTreeNode):
     embedding: Linear | None  # None where the head is the embedding too.
     positions: Float[Array, "context width"] | None
     layers: tuple[Layer, ...]
-    final_norm: Norm
+    final_norm: Norm | None  # With several residual streams, `final_gates` has the norm.
     head: Linear
     config: Config = struct.field(pytree_node=False)
     backend: Backend = struct.field(pytree_node=False, default=Backend())
+    final_gates: Any = None
+    layer_inputs: Any = None
 
     @property
     def nbytes(self) -> int:
         return sum(leaf.nbytes for leaf in jax.tree.leaves(self))
 
     @property
-    def layer_states(self) -> list[State]:
-        """What each layer keeps between calls."""
-        states: list[State] = []
+    def states_by_layer(self) -> list[LayerState]:
+        states: list[LayerState] = []
         for layer in self.config.layer_configs:
-            states.append(mixer_of(layer.mixer).state(layer.mixer, states))
+            mixer = mixer_of(layer.mixer).state(layer.mixer, [state.mixer for state in states])
+            states.append(LayerState(mixer, ngrams.state(layer.ngrams, self.config) if layer.ngrams else ()))
         return states
+
+    @property
+    def layer_states(self) -> list[State]:
+        """All that the layers keep between calls, in the order of a cache's arrays."""
+        return jax.tree.leaves(self.states_by_layer)
+
+    @property
+    def tables(self) -> list[Table]:
+        """Those that stay on disk."""
+        nodes = jax.tree.leaves(self, is_leaf=lambda node: isinstance(node, Table))
+        return [node for node in nodes if isinstance(node, Table)]
 
 
 def layout(config: Config) -> Params:
@@ -47,21 +68,30 @@ def layout(config: Config) -> Params:
     def layer(index: int, own: LayerConfig) -> Layer:
         declare = Declare(config, f"layers.{index}.")
         return Layer(
-            attention_norm=declare.norm("attention_norm"),
+            attention_norm=declare.norm_before("attention_norm"),
             attention_out_norm=declare.norm("attention_out_norm") if config.sandwich_norms else None,
             **mixer_of(own.mixer).parameters(own.mixer, declare),
             **(feed_forward.parameters(own.ffn, declare) if own.ffn else {}),
+            ngrams=own.ngrams and ngrams.parameters(own.ngrams, declare),
+            mixer_gates=config.streams and streams.parameters(config.streams, declare, "mixer_streams"),
+            ffn_gates=own.ffn and config.streams and streams.parameters(config.streams, declare, "ffn_streams"),
+            layer_input=config.layer_inputs and layer_inputs.gate(config.layer_inputs, declare),
+            scale=declare.tensor("layer_scale", ("one", 1)) if config.layer_scales else None,
         )
 
+    if config.streams and config.layer_inputs:
+        raise ValueError("embeddings for each layer need a single residual stream")
     declare = Declare(config)
     vocab, context = ("vocab", config.vocab), ("context", config.context)
     return Params(
         embedding=None if config.tied_head else declare.linear(declare.tensor("embedding", vocab, declare.width)),
         positions=declare.tensor("positions", context, declare.width) if config.positions == "learned" else None,
         layers=tuple(layer(index, own) for index, own in enumerate(config.layer_configs)),
-        final_norm=declare.norm("final_norm"),
+        final_norm=None if config.streams else declare.norm("final_norm"),
         head=declare.linear(declare.tensor("head", vocab, declare.width), biased="head" in config.biases),
         config=config,
+        final_gates=config.streams and streams.parameters(config.streams, declare, "final_streams", writes=False),
+        layer_inputs=config.layer_inputs and layer_inputs.sources(config.layer_inputs, declare),
     )
 
 
@@ -97,6 +127,8 @@ def as_configured(params: Params) -> Params:
 
 def _shapes(node: Any) -> list[tuple[int, ...]]:
     """The shapes of a node's tensors as they are when plain."""
+    if isinstance(node, Table):
+        return [node.shape]
     if not isinstance(node, Linear):
         return [tuple(tensor.shape) for tensor in jax.tree.leaves(node)]
     joined = zip(node.matrices, node.outputs, strict=True)
@@ -121,6 +153,8 @@ def named(params: Params) -> dict[str, Matrix]:
 def random_tensor(spec: Spec, config: Config, key: Array) -> Float[Array, "..."]:
     if spec.name.endswith("norm"):
         return jnp.full(spec.shape, 1 - config.norm_offset, jnp.float32)
+    if spec.name.endswith(("layer_scale", "expert_scales")):
+        return jnp.ones(spec.shape, jnp.float32)
     if len(spec.shape) == 1:
         return jnp.zeros(spec.shape, jnp.float32)
     return jax.random.normal(key, spec.shape, config.dtype) / math.sqrt(spec.shape[-1])

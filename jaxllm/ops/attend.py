@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxllm.backend import Backend
 from jaxllm.cache.batch import Batch
@@ -18,34 +18,64 @@ from jaxllm.weights.nodes import Heads
 
 Mixed = Float[Array, "tokens heads*value_dim"]
 Unpaged = tuple[ByHead, ByHead]  # The keys and values of a call without a cache.
+Selected = UInt32[Array, "tokens words"]  # A bit for each position of a token's sequence: whether it may see it.
 
 BLOCK_PAGES = 4  # The reference reads so many pages of each sequence at a time.
 MIN_TILE, MAX_TILE = 8, 128  # Queries of one sequence that it takes together.
 
 
+def attend_any(
+    qkv: Projections,
+    heads: Heads,
+    config: Attention,
+    batch: Batch,
+    kept: Any,
+    dtype: FloatType,
+    backend: Backend,
+    selected: Selected | None = None,
+) -> tuple[Mixed, Any]:
+    """`attend` if the batch has a cache, and otherwise `attend_whole`."""
+    if batch.page_tables:
+        return attend(qkv, heads, config, batch, kept, dtype, backend, selected)
+    return attend_whole(qkv, heads, config, batch, kept, dtype, selected)
+
+
 def attend(
-    qkv: Projections, heads: Heads, config: Attention, batch: Batch, pages: KVPages, dtype: FloatType, backend: Backend
+    qkv: Projections,
+    heads: Heads,
+    config: Attention,
+    batch: Batch,
+    pages: KVPages,
+    dtype: FloatType,
+    backend: Backend,
+    selected: Selected | None = None,
 ) -> tuple[Mixed, KVPages]:
     """Write the new keys and values, if there are any, and attend over the cache. Padding gives undefined results."""
     qkv = without_gradient(qkv)
     if backend.attend.name == "numba" and pages.keys.transposed:
-        return cpu.attend(qkv, heads, config, batch, pages)
-    if backend.attend.name == "pallas":
+        return cpu.attend(qkv, heads, config, batch, pages, selected)
+    if backend.attend.name == "pallas" and selected is None:
         from jaxllm.ops.gpu import attend as gpu
 
         if gpu.reads(config, pages):
             return gpu.attend(qkv, heads, config, batch, pages)
 
-    def reference(qkv: Projections, batch: Batch, pages: KVPages) -> tuple[Mixed, KVPages]:
+    def reference(qkv: Projections, batch: Batch, pages: KVPages, selected: Selected | None) -> tuple[Mixed, KVPages]:
         if config.kv_layer is None:
             pages = write_cache(qkv, heads, config, batch, pages)
-        return _over_pages(queries(qkv, heads, config, batch), heads, config, batch, pages, dtype), pages
+        return _over_pages(queries(qkv, heads, config, batch), heads, config, batch, pages, dtype, selected), pages
 
-    return on_each_shard(reference, backend.mesh, batch.shards)(qkv, batch, pages)
+    return on_each_shard(reference, backend.mesh, batch.shards)(qkv, batch, pages, selected)
 
 
 def attend_whole(
-    qkv: Projections, heads: Heads, config: Attention, batch: Batch, shared: Unpaged | None, dtype: FloatType
+    qkv: Projections,
+    heads: Heads,
+    config: Attention,
+    batch: Batch,
+    shared: Unpaged | None,
+    dtype: FloatType,
+    selected: Selected | None = None,
 ) -> tuple[Mixed, Unpaged]:
     """Attend over a padded batch of whole sequences. It needs no cache, and has a gradient."""
 
@@ -57,11 +87,21 @@ def attend_whole(
     k, v = (rows(jnp.where(batch.live[:, None, None], x, 0)).swapaxes(1, 2).astype(dtype) for x in unpaged)
     first, end = map(rows, batch.visible(config.window))
     mask = _mask(jnp.arange(batch.max_query, dtype=jnp.int32)[None], first, end)
+    if selected is not None:
+        mask &= _bits(rows(selected))[..., : batch.max_query]
     mixed = attention(q, k, v, mask, config.scale, config.cap, sinks=_sinks(heads, q))
     return mixed.reshape(len(batch.tokens), -1), unpaged
 
 
-def _over_pages(q: ByHead, heads: Heads, config: Attention, batch: Batch, pages: KVPages, dtype: FloatType) -> Mixed:
+def _over_pages(
+    q: ByHead,
+    heads: Heads,
+    config: Attention,
+    batch: Batch,
+    pages: KVPages,
+    dtype: FloatType,
+    selected: Selected | None,
+) -> Mixed:
     """Tiles of queries walk their pages a block at a time, so the work follows the lengths and not the capacity."""
     usual_run = len(batch.tokens) // len(batch.query_lengths)
     size = min(batch.max_query, max(usual_run, MIN_TILE), MAX_TILE)
@@ -84,6 +124,9 @@ def _over_pages(q: ByHead, heads: Heads, config: Attention, batch: Batch, pages:
         if k_affine:  # Codes are exact in bfloat16, while a weight times a scale can be too small for float16.
             k, v = (x.astype("bfloat16" if dtype == "bfloat16" else "float32") for x in (k, v))
         mask = _mask(column * PAGE + jnp.arange(block_pages * PAGE, dtype=jnp.int32)[None], first, end)
+        if selected is not None:
+            words = column * (PAGE // 32) + jnp.arange(block_pages * PAGE // 32, dtype=jnp.int32)[None]
+            mask &= _bits(selected.at[tokens[:, :, None], words[:, None]].get(mode="clip"))
         # To this block's softmax, all earlier keys together are one sink.
         added, total = attention(
             q, k, v, mask, config.scale, config.cap, k_affine, v_affine, sinks=logsumexp, return_logsumexp=True
@@ -103,6 +146,11 @@ def _mask(
     keys: Int[Array, "rows past"], first: Int[Array, "rows time"], end: Int[Array, "rows time"]
 ) -> Bool[Array, "rows time past"]:
     return (first[:, :, None] <= keys[:, None]) & (keys[:, None] < end[:, :, None])
+
+
+def _bits(words: UInt32[Array, "rows time words"]) -> Bool[Array, "rows time 32*words"]:
+    bits = words[..., None] >> jnp.arange(32, dtype=jnp.uint32)[None, None, None] & 1
+    return jax.lax.collapse(bits, 2) > 0
 
 
 def _sinks(heads: Heads, q: Float[Array, "rows time heads dim"]) -> Float[Array, "rows time heads"]:

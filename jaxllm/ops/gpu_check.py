@@ -47,6 +47,7 @@ class Product(NamedTuple):
     gated: bool = False
     residual: bool = False
     stacked: bool = False  # Each row picks its expert.
+    bits: int | None = None  # Under `quantize="int4"`.
 
 
 def self_check(config: Config, linears: Sequence[Linear]) -> None:
@@ -82,7 +83,7 @@ def cases(config: Config, linears: Sequence[Linear]) -> dict[str, Case]:
     forms = []
     for index, product in enumerate(_products(config, linears)):
         forms.append((product, None, [1]))
-        if not product.stacked and (bits := bits_for(product.name, "int4")):
+        if not product.stacked and (bits := product.bits):
             # The kernels of prefill are slow to compile, and their blocks are the same for every matrix.
             forms.append((product, bits, [1, DECODED_ROWS, DECODED_ROWS + 1] if index == 0 else [1]))
     periods = [random.weights(product, bits) for product, bits, _ in forms]
@@ -115,6 +116,7 @@ def _products(config: Config, linears: Sequence[Linear]) -> list[Product]:
             gated=gated,
             residual=first.axes[-2] == "width" and not stacked and not config.sandwich_norms,
             stacked=stacked,
+            bits=bits_for(first, "int4"),
         )
         products.append(product)
     return list(dict.fromkeys(products))

@@ -4,11 +4,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
 from jaxllm.backend import Backend
 from jaxllm.cache.batch import Batch
+from jaxllm.cache.state import RecurrentState
 from jaxllm.config import SPARE_PAGE, Activation
 from jaxllm.layers import activate, add_bias, normalize
 from jaxllm.ops.attend import without_gradient
@@ -28,7 +30,7 @@ class Gates(NamedTuple):
 
     time_step: Float[Array, "tokens heads"]  # Before its bias and softplus.
     strength: Float[Array, "tokens heads"] | None  # Of its write, before a sigmoid. Without it, that is the time step.
-    output: Float[Array, "tokens heads*value_dim"]  # Its SiLU multiplies the result.
+    output: Float[Array, "tokens heads*value_dim"]  # Its SiLU or its sigmoid multiplies the result.
 
 
 def convolve(
@@ -64,6 +66,19 @@ def convolve(
     return on_each_shard(reference, backend.mesh, batch.shards)(x, batch, window)
 
 
+def convolve_with_state(
+    x: Float[Array, "tokens channels"],
+    weights: Convolution,
+    activation: Activation | None,
+    batch: Batch,
+    kept: RecurrentState | None,
+    backend: Backend,
+) -> tuple[Float[Array, "tokens channels"], RecurrentState]:
+    """`convolve`, for a state that is a window alone."""
+    y, window = convolve(x, weights, activation, batch, kept.window if kept else None, backend)
+    return y, RecurrentState(window, None)
+
+
 def recur(
     qkv: Float[Array, "tokens _"],
     gates: Gates,
@@ -77,7 +92,7 @@ def recur(
 
         M = exp(-rate * time_step) * M
         M += outer(k, strength * v), or by the delta rule outer(k, strength * (v - k @ M))
-        y = silu(output gate) * norm(q @ M + skip * v)
+        y = gate(output) * norm(q @ M + skip * v)
 
     `qkv` has all queries, then all keys, then all values. Without a cache, `memory` is None.
     """
@@ -92,7 +107,8 @@ def recur(
         log_decay = -jnp.exp(weights.log_rate)[None] * time_step
         strength = time_step if gates.strength is None else jax.nn.sigmoid(gates.strength)
         q, k, v = jnp.split(qkv, [rule.key_heads * rule.key_dim, 2 * rule.key_heads * rule.key_dim], axis=1)
-        q, k = (jnp.repeat(x.reshape(tokens, rule.key_heads, -1), heads // rule.key_heads, axis=1) for x in (q, k))
+        key_head = np.arange(heads) % rule.key_heads if rule.tiled_heads else np.arange(heads) * rule.key_heads // heads
+        q, k = (x.reshape(tokens, rule.key_heads, -1)[:, key_head] for x in (q, k))
         v = v.reshape(tokens, heads, -1)
         if rule.is_delta:
             q, k = _unit(q) * rule.key_dim**-0.5, _unit(k)
@@ -116,9 +132,8 @@ def recur(
         )
         if weights.skip is not None:
             y += weights.skip[None, :, None] * v
-        return activate("silu", gates.output, normalize(y, weights.norm).reshape(tokens, -1)), _write(
-            memory, batch, state
-        )
+        gate = jax.nn.sigmoid(gates.output) if rule.gate == "sigmoid" else jax.nn.silu(gates.output)
+        return gate * normalize(y, weights.norm).reshape(tokens, -1), _write(memory, batch, state)
 
     return on_each_shard(reference, backend.mesh, batch.shards)(qkv, gates, batch, memory)
 

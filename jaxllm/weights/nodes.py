@@ -1,7 +1,7 @@
 """The nodes of the parameter tree: weights that an op takes together."""
 
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 from flax import struct
@@ -47,6 +47,8 @@ class Heads(struct.PyTreeNode):
     k_norm: Norm | None = None
     query_scale: Float[Array, " dim"] | None = None
     sinks: Float[Array, " heads"] | None = None
+    joint_q_norm: Norm | None = None
+    joint_k_norm: Norm | None = None
 
     def query_gains(self) -> Float[Array, " dim"]:
         assert self.query_scale is not None
@@ -68,7 +70,7 @@ class Recurrence(struct.PyTreeNode):
     time_step_bias: Float[Array, " heads"]
     skip: Float[Array, " heads"] | None = None
     norm: Norm | None = None  # Of each head's result.
-    joint_norm: Norm | None = None  # Of all heads' results together.
+    joint_norm: Norm | None = None  # Of the results of each group of heads together.
 
 
 class Rule(NamedTuple):
@@ -77,5 +79,7 @@ class Rule(NamedTuple):
     key_heads: int
     key_dim: int
     is_delta: bool  # The delta rule. Keys then have length 1, and queries `key_dim ** -0.5`.
+    gate: Literal["silu", "sigmoid"] = "silu"
+    tiled_heads: bool = False
     min_time_step: float = 0.0
     max_time_step: float = math.inf

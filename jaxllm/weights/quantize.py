@@ -1,7 +1,7 @@
 """Round float matrices to 4 or 8 bits, with one float16 scale for each 32 inputs."""
 
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -15,19 +15,17 @@ Mode = Literal["int8", "int4"]
 BATCH = 8192  # Chunks rounded at a time: one compiled shape for every matrix, and temporaries that stay in cache.
 # Where a chunk's largest weight may land, in codes below zero. That side has one code more than the other.
 REACHES = {4: (8.0, 7.0, 7.35, 7.7, 8.35, 8.7), 8: (128.0, 127.0, 126.0, 125.0, 124.0, 123.0)}
-MIXER_INPUTS = ("mixer_in", "mixer_gate", "input_gate", "strength", "time_step")  # Of recurrent layers.
-SHARED_EXPERT = ("shared_gate", "shared_up", "shared_down")
+# Small matrices that make choices, which an error would flip, and one that is not a product's.
+KEPT_IN_FLOATS = ("router", "shared_router", "index_q", "index_k", "positions")
 FLOAT16_MAX = float(np.finfo(np.float16).max)
 
 
-def bits_for(name: str, mode: Mode) -> int | None:
-    """The bits that `mode` gives the tensor of this name, or None if it stays in floats."""
-    kind = name.rpartition(".")[2]
-    if kind == "head":  # Its errors go straight into the logits.
-        return 8
-    if kind in ("embedding", "q", "k", "v", "out", "gate", "up", "down", *SHARED_EXPERT, *MIXER_INPUTS):
-        return {"int8": 8, "int4": 4}[mode]
-    return None
+def bits_for(spec: Any, mode: Mode) -> int | None:
+    """The bits that `mode` gives the tensor of this `Spec`, or None if it stays as it is."""
+    kind = spec.name.rpartition(".")[2]
+    if len(spec.shape) == 1 or spec.is_table or kind in KEPT_IN_FLOATS:
+        return None
+    return 8 if kind == "head" or mode == "int8" else 4  # The head's errors go straight into the logits.
 
 
 def quantize(matrix: Float[np.ndarray, "*experts outputs inputs"], bits: int) -> Quantized:

@@ -214,4 +214,5 @@ def _fingerprint(params: Params) -> bytes:
 
     with ThreadPoolExecutor(cores()) as threads:
         weights = b"".join(threads.map(digest, jax.tree.leaves(params)))
+    weights += b"".join(table.identity() for table in params.tables)
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode() + weights).digest()

@@ -1,15 +1,15 @@
 """Each family's mixture of experts: its keys in config.json, and where its tensors lie.
 
 In the tables of names, "expert." marks a checkpoint with a module for each expert, and "stacked." one with a single
-parameter for all. A stack is `[experts, outputs, inputs]`, with the gate's outputs first, unless a note says otherwise.
+parameter for all.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from jaxllm.config import Experts
-from jaxllm.config.feed_forwards import ClampedSwiglu
+from jaxllm.config import ClampedSwiglu, Experts
+from jaxllm.formats.families.modules import Module
 from jaxllm.formats.fields import MAX_EXPERTS, MAX_LAYERS, Fields
 
 
@@ -18,7 +18,7 @@ class Mixture(NamedTuple):
 
     defaults: Mapping[str, Any]  # What transformers assumes for an absent key.
     experts: Callable[[Fields], Experts | None]  # None if every layer is dense.
-    names: Mapping[str, str]
+    names: Mapping[str, str | Module]
 
 
 def _sized(fields: Fields, count: str, hidden: str, per_token: str = "num_experts_per_tok") -> Experts:
@@ -168,31 +168,26 @@ _QWEN_NAMES = {
     **_network("shared_", "mlp.shared_expert", *_PROJECTIONS),
     "shared_router": "layers.{layer}.mlp.shared_expert_gate",
 }
-# Stacks. "router_norm" and "expert_scales" name parameters, so they take no ".weight".
 _GEMMA4_NAMES = {
     "router": "layers.{layer}.router.proj",
-    "router_norm": "layers.{layer}.router.scale",
-    "expert_scales": "layers.{layer}.router.per_expert_scale",
+    "router_norm": Module("layers.{layer}.router.scale", bare=True),
+    "expert_scales": Module("layers.{layer}.router.per_expert_scale", bare=True),
     **_network("stacked.", "experts", *_STACKS),
     **_network("shared_", "mlp", *_PROJECTIONS),
     "expert_norm": "layers.{layer}.pre_feedforward_layernorm_2",
     "expert_out_norm": "layers.{layer}.post_feedforward_layernorm_2",
     "shared_out_norm": "layers.{layer}.post_feedforward_layernorm_1",
 }
-# Stacks, in which the gate has the even outputs and the up projection the odd ones. In floats they are transposed, as
-# `[experts, inputs, outputs]`. In MXFP4 they are not, and each is two tensors whose names end in "_blocks" and
-# "_scales". The experts' biases are parameters of `[experts, outputs]`, interleaved likewise, and are read flat.
+_INTERLEAVED = Module("layers.{layer}.mlp.experts.gate_up_proj", bare=True, transposed=True, turns=lambda layer: (1, 1))
 _GPT_OSS_NAMES = {
     "router": "layers.{layer}.mlp.router",
-    **_network("stacked.", "mlp.experts", *_STACKS),
-    "gate_bias": "layers.{layer}.mlp.experts.gate_up_proj_bias",
-    "up_bias": "layers.{layer}.mlp.experts.gate_up_proj_bias",
-    "down_bias": "layers.{layer}.mlp.experts.down_proj_bias",
+    "stacked.gate": _INTERLEAVED,
+    "stacked.up": _INTERLEAVED,
+    "stacked.down": Module("layers.{layer}.mlp.experts.down_proj", bare=True, transposed=True),
 }
-# Each expert apart. "selection_bias" names a parameter.
 _LFM2_NAMES = {
     "router": "layers.{layer}.feed_forward.gate",
-    "selection_bias": "layers.{layer}.feed_forward.expert_bias",
+    "selection_bias": Module("layers.{layer}.feed_forward.expert_bias", bare=True),
     **_network("expert.", "feed_forward.experts.{expert}", *_NUMBERED),
     **_network("stacked.", "feed_forward.experts", *_STACKS),
 }
@@ -203,10 +198,9 @@ _GRANITE_NAMES = {
     **_network("shared_", "shared_mlp", "input_linear", "input_linear", "output_linear"),
     **_network("", "shared_mlp", "input_linear", "input_linear", "output_linear"),
 }
-# Each expert apart. "selection_bias" names a parameter.
 _DEEPSEEK_NAMES = {
     **_ROUTED,
-    "selection_bias": "layers.{layer}.mlp.gate.e_score_correction_bias",
+    "selection_bias": Module("layers.{layer}.mlp.gate.e_score_correction_bias", bare=True),
     **_network("shared_", "mlp.shared_experts", *_PROJECTIONS),
 }
 

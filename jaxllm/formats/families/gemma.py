@@ -2,10 +2,10 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 from jaxllm.config import Config
 from jaxllm.formats.families.family import NAMES, Family, attention_biases, common_config, sizes, windows
+from jaxllm.formats.families.rope import ropes_by_type, with_rope
 from jaxllm.formats.fields import Fields
 
 
@@ -34,23 +34,10 @@ def _gemma2(fields: Fields, period: int = 2) -> Config:
     )
 
 
-def _with_rope(fields: Fields, rope: dict[str, Any], base_key: str) -> Fields:
-    """The config of one kind of layer. With RoPE settings for each kind, transformers skips two keys."""
-    return Fields(
-        fields,
-        rope_parameters=rope | {"truncate": True},
-        rope_scaling=None,
-        rope_theta=fields[base_key],
-        original_max_position_embeddings=None,
-    )
-
-
 def _gemma3(fields: Fields) -> Config:
-    ropes = fields.section("rope_parameters")
-    if ropes.keys() - {"full_attention", "sliding_attention"}:
-        fields.refuse("rope_parameters", "settings under full_attention and sliding_attention")
-    full = _with_rope(fields, ropes.section("full_attention") | fields.section("rope_scaling"), "rope_theta")
-    sliding = _with_rope(fields, ropes.section("sliding_attention"), "rope_local_base_freq")
+    ropes = ropes_by_type(fields)
+    full = with_rope(fields, ropes.section("full_attention") | fields.section("rope_scaling"), fields["rope_theta"])
+    sliding = with_rope(fields, ropes.section("sliding_attention"), fields["rope_local_base_freq"])
     config = _gemma2(full, fields.size("sliding_window_pattern", 6))
     window_rope = _gemma2(sliding).rope
     return replace(config, window_rope=window_rope, qk_norm=True, score_cap=None)  # transformers applies no cap here.
@@ -58,7 +45,7 @@ def _gemma3(fields: Fields) -> Config:
 
 _SHARED = {"head_dim": 256, "tie_word_embeddings": True, "eos_token_id": 1, "hidden_act": "gelu_pytorch_tanh"}
 _LATER = _SHARED | {"num_key_value_heads": 4, "query_pre_attn_scalar": 256, "sliding_window": 4096}
-_SANDWICH = NAMES | {
+SANDWICH_NAMES = NAMES | {
     "attention_out_norm": "layers.{layer}.post_attention_layernorm",
     "ffn_norm": "layers.{layer}.pre_feedforward_layernorm",
     "ffn_out_norm": "layers.{layer}.post_feedforward_layernorm",
@@ -71,11 +58,11 @@ GEMMA2 = Family(
     "Gemma2ForCausalLM",
     sizes(256000, 2304, 9216, 26, 8, 8192) | _LATER | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
     _gemma2,
-    _SANDWICH,
+    SANDWICH_NAMES,
 )
 GEMMA3 = Family(
     "Gemma3ForCausalLM",
     sizes(262208, 2304, 9216, 26, 8, 131072) | _LATER | {"rope_theta": 1e6, "rope_local_base_freq": 1e4},
     _gemma3,
-    _SANDWICH,
+    SANDWICH_NAMES,
 )

@@ -1,6 +1,7 @@
 """Each kind of RoPE scaling, folded into the frequencies. The arithmetic is float32, as in transformers."""
 
 import math
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float32
@@ -21,9 +22,28 @@ def rope_settings(fields: Fields) -> Fields:
     return settings
 
 
+def with_rope(fields: Fields, rope: dict[str, Any], base: Any = None) -> Fields:
+    """The config of one type of layer. With RoPE settings for each type, transformers skips two keys."""
+    return Fields(
+        fields,
+        rope_parameters=rope | {"truncate": True},
+        rope_scaling=None,
+        rope_theta=base,
+        original_max_position_embeddings=None,
+    )
+
+
+def ropes_by_type(fields: Fields) -> Fields:
+    ropes = fields.section("rope_parameters")
+    if ropes.keys() - {"full_attention", "sliding_attention"}:
+        fields.refuse("rope_parameters", "settings under full_attention and sliding_attention")
+    return ropes
+
+
 def parse_rope(settings: Fields, head_dim: int) -> Rope:
     settings.forbid("mrope_section", "short_mscale", "long_mscale", "full_attention", "sliding_attention")
-    dims = int(head_dim * settings.number("partial_rotary_factor", 1.0))
+    is_proportional = settings["rope_type"] == "proportional"
+    dims = head_dim if is_proportional else int(head_dim * settings.number("partial_rotary_factor", 1.0))
     if dims % 2 or not 0 < dims <= head_dim:
         raise ValueError(f"RoPE turns pairs of dimensions, so it cannot turn {dims} of the model's {head_dim}.")
     base = settings.number("rope_theta", 10_000.0, low=1.001)
@@ -68,6 +88,12 @@ def _linear(settings: Fields, plain: Frequencies) -> Rope:
     return _rope(plain / settings.number("factor"))
 
 
+def _proportional(settings: Fields, plain: Frequencies) -> Rope:
+    """The frequencies are those of a whole head, and the lowest ones are zero."""
+    turning = int(settings.number("partial_rotary_factor", 1.0) * 2 * len(plain) // 2)
+    return _rope(np.where(np.arange(len(plain)) < turning, plain, 0) / settings.number("factor", 1.0))
+
+
 def _llama3(settings: Fields, plain: Frequencies) -> Rope:
     low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
     turns = _original(settings) * plain / (2 * math.pi)
@@ -108,6 +134,7 @@ SCALINGS = {
     "default": _plain,
     "dynamic": _dynamic,
     "linear": _linear,
+    "proportional": _proportional,
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,

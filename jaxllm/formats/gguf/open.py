@@ -15,6 +15,7 @@ from jaxllm.formats.gguf.header import Header, Tensor, read_header
 from jaxllm.formats.gguf.metadata import read_defaults, read_hf_config
 from jaxllm.formats.gguf.tensors import locate, read_tensor
 from jaxllm.formats.gguf.vocabulary import read_tokenizer
+from jaxllm.model.params import specs
 
 
 def open_gguf(path: Path) -> Checkpoint:
@@ -32,9 +33,10 @@ def _open(header: Header) -> Checkpoint:
         raise ValueError(f"it has {tokenizer.size} tokens but embeds only {config.vocab}; convert the model again")
     _check_types(tensors.values())
     config = with_tokens(replace(config, dtype=_float_type(tensors.values())), tokenizer)
+    declared = specs(config)
     return Checkpoint(
         config=config,
-        read=lambda name: read_tensor(name, tensors[name], config),
+        read=lambda name: read_tensor(declared[name], tensors[name], config),
         tokenizer=tokenizer,
         defaults=read_defaults(header),
         hf_config=hf_config,

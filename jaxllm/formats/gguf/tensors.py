@@ -59,10 +59,10 @@ def locate(config: Config, stored: dict[str, Tensor]) -> dict[str, Tensor]:
     return located
 
 
-def read_tensor(name: str, tensor: Tensor, config: Config) -> Any:
-    stays_quantized = tensor.kind.name in CONVERTERS and bits_for(name, "int8")
+def read_tensor(spec: Spec, tensor: Tensor, config: Config) -> Any:
+    stays_quantized = tensor.kind.name in CONVERTERS and bits_for(spec, "int8")
     values = read_quantized(tensor) if stays_quantized else read_floats(tensor)
-    kind = name.rpartition(".")[2]
+    kind = spec.name.rpartition(".")[2]
     if config.family == "llama" and kind in ("q", "k", "q_bias", "k_bias"):  # Stored with each RoPE pair adjacent.
         return values[np.arange(tensor.shape[0]).reshape(-1, config.head_dim // 2, 2).swapaxes(1, 2).ravel()]
     if config.norm_offset and kind.endswith("norm"):  # Stored with the offset added.

@@ -2,28 +2,41 @@
 
 from typing import Any
 
-from jaxtyping import Array, Bool
+import jax
+import jax.numpy as jnp
 
 from jaxllm.backend import Backend
 from jaxllm.cache.batch import Batch
 from jaxllm.cache.state import Paged, SharedWith, State
-from jaxllm.config import Attention
+from jaxllm.config import Attention, Config
 from jaxllm.layers import Hidden
 from jaxllm.model.weights import Declare, Layer
-from jaxllm.ops.attend import attend, attend_whole
-from jaxllm.ops.linear import linear, projections
-from jaxllm.weights.nodes import Heads
+from jaxllm.ops.attend import Mixed, Selected, attend_any
+from jaxllm.ops.groups import norm_groups
+from jaxllm.ops.heads import Projections
+from jaxllm.ops.linear import projections
+from jaxllm.weights.nodes import Heads, Norm
 
 
 def parameters(config: Attention, declare: Declare) -> dict[str, Any]:
     """This mixer's fields of `Layer`."""
     biases, width, head_dim = declare.config.biases, declare.width, ("head_dim", config.head_dim)
+    queries, keys = ("heads", config.heads * config.head_dim), ("kv_heads", config.kv_heads * config.head_dim)
+    values = "heads", config.heads * config.value_dim
     has_keys = config.kv_layer is None
-    qkv = [declare.tensor("q", ("heads", config.heads * config.head_dim), width)]
+    if config.query_growth and config.qk_norm:
+        raise ValueError("queries that grow with the position cannot have a norm for each head, which would undo that")
+    if config.k_as_v and config.head_dim != config.value_dim:
+        raise ValueError(f"keys of {config.head_dim} numbers cannot be values of {config.value_dim}")
+    qkv = [declare.tensor("q", queries, width)]
     if has_keys:
-        qkv.append(declare.tensor("k", ("kv_heads", config.kv_heads * config.head_dim), width))
+        qkv.append(declare.tensor("k", keys, width))
+    if has_keys and not config.k_as_v:
         qkv.append(declare.tensor("v", ("kv_heads", config.kv_heads * config.value_dim), width))
-    out = declare.tensor("out", width, ("heads", config.heads * config.value_dim))
+    if config.gate:
+        qkv.append(
+            declare.tensor("attention_gate", values if config.gate == "values" else ("heads", config.heads), width)
+        )
     return {
         "qkv": declare.linear(*qkv, biased="qkv" in biases),
         "heads": Heads(
@@ -31,8 +44,12 @@ def parameters(config: Attention, declare: Declare) -> dict[str, Any]:
             k_norm=declare.norm("k_norm", head_dim) if config.qk_norm and has_keys else None,
             query_scale=declare.tensor("query_scale", head_dim) if config.per_dim_query_scale else None,
             sinks=declare.tensor("sinks", ("heads", config.heads)) if config.sinks else None,
+            joint_q_norm=declare.norm("joint_q_norm", ("channels", queries[1])) if config.joint_qk_norm else None,
+            joint_k_norm=declare.norm("joint_k_norm", ("channels", keys[1]))
+            if config.joint_qk_norm and has_keys
+            else None,
         ),
-        "attention_out": declare.linear(out, biased="attention_out" in biases),
+        "attention_out": declare.linear(declare.tensor("out", width, values), biased="attention_out" in biases),
     }
 
 
@@ -55,14 +72,36 @@ def apply(
     x: Hidden,
     batch: Batch,
     kept: Any,
-    wanted: Bool[Array, " tokens"],
+    model: Config,
     backend: Backend,
-) -> tuple[Hidden, Any]:
-    """`x + out(attention(qkv(norm(x))))` at the `wanted` tokens, and the layer's state after all live ones."""
-    assert isinstance(layer.heads, Heads)
+    selected: Selected | None = None,
+) -> tuple[Mixed, Any]:
+    """`gate * attention(qkv(norm(x)))`."""
     qkv = projections(x, layer.qkv, norm=layer.attention_norm, live=batch.live)
-    if batch.page_tables:
-        mixed, kept = attend(qkv, layer.heads, config, batch, kept, layer.qkv.dtype, backend)
-    else:
-        mixed, kept = attend_whole(qkv, layer.heads, config, batch, kept, layer.qkv.dtype)
-    return linear(mixed, layer.attention_out, out_norm=layer.attention_out_norm, residual=x, live=wanted), kept
+    gate = qkv.pop() if config.gate else None
+    qkv = _adjusted(qkv, config, layer.heads, batch, model, backend)
+    mixed, kept = attend_any(qkv, layer.heads, config, batch, kept, layer.qkv.dtype, backend, selected)
+    if gate is not None:
+        mixed *= jnp.repeat(jax.nn.sigmoid(gate), mixed.shape[1] // gate.shape[1], axis=1)
+    return mixed, kept
+
+
+def _adjusted(
+    qkv: Projections, config: Attention, heads: Heads, batch: Batch, model: Config, backend: Backend
+) -> Projections:
+    """What few models do to the projections, and `attend` therefore does not fuse."""
+    q, *kv = qkv
+    if heads.joint_q_norm:
+        q = norm_groups(q, heads.joint_q_norm, q.shape[1], batch, backend)
+    if config.query_growth:
+        periods = (batch.positions // config.query_growth_period).astype(jnp.float32)
+        q *= 1 + config.query_growth * jnp.log1p(periods)[:, None]
+    if not kv:
+        return [q]
+    k, v = kv[0], kv[-1]
+    if heads.joint_k_norm:
+        k = norm_groups(k, heads.joint_k_norm, k.shape[1], batch, backend)
+    if config.v_norm:
+        unweighted = Norm(jnp.ones(config.value_dim, jnp.float32), epsilon=model.norm_epsilon)
+        v = norm_groups(v, unweighted, config.value_dim, batch, backend)
+    return [q, k, v]

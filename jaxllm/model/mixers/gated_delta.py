@@ -2,15 +2,14 @@
 
 from typing import Any
 
-from jaxtyping import Array, Bool
-
 from jaxllm.backend import Backend
 from jaxllm.cache.batch import Batch
 from jaxllm.cache.state import Recurrent, RecurrentState, State
-from jaxllm.config import GatedDelta
+from jaxllm.config import Config, GatedDelta
 from jaxllm.layers import Hidden
 from jaxllm.model.weights import Declare, Layer
-from jaxllm.ops.linear import linear, projections
+from jaxllm.ops.attend import Mixed
+from jaxllm.ops.linear import projections
 from jaxllm.ops.recurrent import Gates, convolve, recur
 from jaxllm.weights.nodes import Recurrence, Rule
 
@@ -31,7 +30,7 @@ def parameters(config: GatedDelta, declare: Declare) -> dict[str, Any]:
             time_step_bias=declare.tensor("time_step_offset", heads),
             norm=declare.norm("mixer_norm", ("head_dim", config.value_dim)).replace(offset=0.0),
         ),
-        "attention_out": declare.linear(declare.tensor("out", width, values)),
+        "attention_out": declare.linear(declare.tensor("mixer_out", width, values)),
     }
 
 
@@ -45,14 +44,13 @@ def apply(
     x: Hidden,
     batch: Batch,
     kept: RecurrentState | None,
-    wanted: Bool[Array, " tokens"],
+    model: Config,
     backend: Backend,
-) -> tuple[Hidden, RecurrentState]:
+) -> tuple[Mixed, RecurrentState]:
     weights, (window, memory) = layer.heads, kept or (None, None)
     assert isinstance(weights, Recurrence)
     qkv, gate, strength, time_step = projections(x, layer.qkv, norm=layer.attention_norm, live=batch.live)
     qkv, window = convolve(qkv, weights.convolution, "silu", batch, window, backend)
-    rule = Rule(config.key_heads, config.key_dim, is_delta=True)
+    rule = Rule(config.key_heads, config.key_dim, is_delta=True, gate=config.gate, tiled_heads=config.tiled_heads)
     mixed, memory = recur(qkv, Gates(time_step, strength, gate), weights, rule, batch, memory, backend)
-    x = linear(mixed, layer.attention_out, out_norm=layer.attention_out_norm, residual=x, live=wanted)
-    return x, RecurrentState(window, memory)
+    return mixed, RecurrentState(window, memory)

@@ -4,15 +4,16 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool
 
 from jaxllm.backend import Backend
 from jaxllm.cache.batch import Batch
 from jaxllm.cache.state import Recurrent, RecurrentState, State
-from jaxllm.config import Mamba2
+from jaxllm.config import Config, Mamba2
 from jaxllm.layers import Hidden
 from jaxllm.model.weights import Declare, Layer
-from jaxllm.ops.linear import linear, projections
+from jaxllm.ops.attend import Mixed
+from jaxllm.ops.groups import norm_groups
+from jaxllm.ops.linear import projections
 from jaxllm.ops.recurrent import Gates, convolve, recur
 from jaxllm.weights.nodes import Recurrence, Rule
 
@@ -34,7 +35,7 @@ def parameters(config: Mamba2, declare: Declare) -> dict[str, Any]:
             skip=declare.tensor("skip", heads),
             joint_norm=declare.norm("mixer_norm", ("channels", values[1])),
         ),
-        "attention_out": declare.linear(declare.tensor("out", width, values), biased=config.projection_bias),
+        "attention_out": declare.linear(declare.tensor("mixer_out", width, values), biased=config.projection_bias),
     }
 
 
@@ -43,23 +44,17 @@ def state(config: Mamba2, earlier: list[State]) -> State:
 
 
 def apply(
-    config: Mamba2,
-    layer: Layer,
-    x: Hidden,
-    batch: Batch,
-    kept: RecurrentState | None,
-    wanted: Bool[Array, " tokens"],
-    backend: Backend,
-) -> tuple[Hidden, RecurrentState]:
+    config: Mamba2, layer: Layer, x: Hidden, batch: Batch, kept: RecurrentState | None, model: Config, backend: Backend
+) -> tuple[Mixed, RecurrentState]:
     weights, (window, memory) = layer.heads, kept or (None, None)
-    assert isinstance(weights, Recurrence)
+    assert isinstance(weights, Recurrence) and weights.joint_norm
     gate, inputs, time_step = projections(x, layer.qkv, norm=layer.attention_norm, live=batch.live)
     inputs, window = convolve(inputs, weights.convolution, "silu", batch, window, backend)
     values = config.heads * config.head_dim
     v, k, q = jnp.split(inputs, [values, values + config.groups * config.state_dim], axis=1)
     qkv = jnp.concatenate([q, k, v], axis=1)
-    rule = Rule(config.groups, config.state_dim, False, config.min_time_step, config.max_time_step or math.inf)
+    limits = {"min_time_step": config.min_time_step, "max_time_step": config.max_time_step or math.inf}
+    rule = Rule(config.groups, config.state_dim, is_delta=False)._replace(**limits)
     mixed, memory = recur(qkv, Gates(time_step, None, gate), weights, rule, batch, memory, backend)
-    norm = weights.joint_norm
-    x = linear(mixed, layer.attention_out, norm=norm, out_norm=layer.attention_out_norm, residual=x, live=wanted)
-    return x, RecurrentState(window, memory)
+    mixed = norm_groups(mixed, weights.joint_norm, values // config.groups, batch, backend)
+    return mixed, RecurrentState(window, memory)

@@ -2,16 +2,15 @@
 
 from typing import Any
 
-from jaxtyping import Array, Bool
-
 from jaxllm.backend import Backend
 from jaxllm.cache.batch import Batch
 from jaxllm.cache.state import Recurrent, RecurrentState, State
-from jaxllm.config import ShortConv
+from jaxllm.config import Config, ShortConv
 from jaxllm.layers import Hidden
 from jaxllm.model.weights import Declare, Layer
-from jaxllm.ops.linear import linear, projections
-from jaxllm.ops.recurrent import convolve
+from jaxllm.ops.attend import Mixed
+from jaxllm.ops.linear import projections
+from jaxllm.ops.recurrent import convolve_with_state
 from jaxllm.weights.nodes import Convolution
 
 
@@ -21,7 +20,7 @@ def parameters(config: ShortConv, declare: Declare) -> dict[str, Any]:
     return {
         "qkv": declare.linear(*inward, biased=config.bias),
         "heads": declare.convolution(config.taps, config.channels, config.bias),
-        "attention_out": declare.linear(declare.tensor("out", width, channels), biased=config.bias),
+        "attention_out": declare.linear(declare.tensor("mixer_out", width, channels), biased=config.bias),
     }
 
 
@@ -35,11 +34,10 @@ def apply(
     x: Hidden,
     batch: Batch,
     kept: RecurrentState | None,
-    wanted: Bool[Array, " tokens"],
+    model: Config,
     backend: Backend,
-) -> tuple[Hidden, RecurrentState]:
+) -> tuple[Mixed, RecurrentState]:
     assert isinstance(layer.heads, Convolution)
     input_gate, gate, inputs = projections(x, layer.qkv, norm=layer.attention_norm, live=batch.live)
-    mixed, window = convolve(input_gate * inputs, layer.heads, None, batch, kept.window if kept else None, backend)
-    x = linear(gate * mixed, layer.attention_out, out_norm=layer.attention_out_norm, residual=x, live=wanted)
-    return x, RecurrentState(window, None)
+    mixed, kept = convolve_with_state(input_gate * inputs, layer.heads, None, batch, kept, backend)
+    return gate * mixed, kept

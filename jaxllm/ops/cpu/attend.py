@@ -1,7 +1,7 @@
 """`attend` on the CPU: calls the kernel, which updates the pages in place and reads only the live lengths."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, UInt32
 
 from jaxllm.cache.batch import Batch
 from jaxllm.cache.state import KVPages
@@ -20,7 +20,12 @@ STORES = ("keys", "values", "key_affine", "value_affine")
 
 
 def attend(
-    qkv: Projections, heads: Heads, config: Attention, batch: Batch, pages: KVPages
+    qkv: Projections,
+    heads: Heads,
+    config: Attention,
+    batch: Batch,
+    pages: KVPages,
+    selected: UInt32[Array, "tokens words"] | None,
 ) -> tuple[Float[Array, "tokens heads*value_dim"], KVPages]:
     keys, values = pages
     table = batch.page_table(config.window)
@@ -67,6 +72,7 @@ def attend(
         "sinks": (heads.sinks, (config.heads,)),
         **{name: (getattr(batch, name), (sequences,)) for name in PER_SEQUENCE},
         "page_table": (table, (sequences, table_width)),
+        "selected": (selected, (tokens, table_width * PAGE // 32)),
         "keys": (keys.data, (*all_heads, PAGE // LANES, dim, LANES)),
         "values": (values.data, (*all_heads, PAGE, padded_value_dim)),
         "key_affine": (keys.affine, (*all_heads, PAGE)),

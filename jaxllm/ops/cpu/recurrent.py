@@ -47,6 +47,7 @@ def recur(
     scalars = _sizes(batch, memory) | norm_scalars(norm)
     scalars |= {"heads": heads, "key_heads": rule.key_heads, "key_dim": key_dim, "value_dim": value_dim}
     scalars |= {"min_time_step": rule.min_time_step, "max_time_step": rule.max_time_step}
+    scalars |= {"sigmoid_gate": rule.gate == "sigmoid", "tiled_heads": rule.tiled_heads}
     operands = _sequences(batch) | {
         "qkv": (qkv, (tokens, 2 * rule.key_heads * key_dim + heads * value_dim)),
         "time_step": (time_step, (tokens, heads)),

@@ -112,11 +112,28 @@ ATTEND = Struct(
     **_each("float32*", "qkv angles q_norm q_norm_bias k_norm k_norm_bias gains sinks out queries partials"),
     **_each("int32*", "query_starts query_lengths past_lengths prefix_lengths page_table first_tasks"),
     **_each("void*", "keys values"),
-    **_each("uint32*", "key_affine value_affine"),
+    **_each("uint32*", "key_affine value_affine selected"),
     **_each("int64", "sequences tokens heads kv_heads dim value_dim pairs pages table_width window stored itemsize"),
     **_each("int64", "writes norm block_rows partial_count"),
     **_each("float32", "scale cap epsilon norm_offset"),
     segments="int64",  # The kernel's own plan.
+)
+
+SELECT = Struct(
+    **_CALL,
+    **_each("float32*", "q k keys"),
+    **_each("int32*", "positions sequence_of_token page_table"),
+    live="bool*",
+    out="uint32*",
+    **_each("int64", "tokens sequences table_width pages heads dim block chosen"),
+)
+
+NORM_GROUPS = Struct(
+    **_CALL,
+    **_each("float32*", "x scale out"),
+    live="bool*",
+    **_each("int64", "tokens width size scales norm"),
+    **_each("float32", "epsilon norm_offset"),
 )
 
 _RUNS = _each("int32*", "query_starts query_lengths past_lengths state_slots") | _each(
@@ -129,7 +146,7 @@ RECUR = Struct(
     **_CALL,
     **_RUNS,
     **_each("float32*", "qkv time_step strength gate time_step_bias log_rate skip norm_scale state out factors"),
-    **_each("int64", "heads key_heads key_dim value_dim norm"),
+    **_each("int64", "heads key_heads key_dim value_dim norm sigmoid_gate tiled_heads"),
     **_each("float32", "epsilon norm_offset min_time_step max_time_step"),
 )
 FACTORS = 4  # For each head and token of `recur`: its decay and strength, and the scales of its query and key.

@@ -101,7 +101,8 @@ def recur_head(is_delta: bool) -> Unit:
             return 0
         key_width = call.key_heads * key_dim
         width = 2 * key_width + call.heads * value_dim
-        queries = call.qkv + (head // (call.heads // call.key_heads)) * key_dim
+        key_head = head % call.key_heads if call.tiled_heads else head * call.key_heads // call.heads
+        queries = call.qkv + key_head * key_dim
         values = call.qkv + (2 * key_width + head * value_dim)
         state = call.state + (call.state_slots[sequence] * call.heads + head) * key_dim * value_dim
 
@@ -188,5 +189,6 @@ def _finish(call: Record, place: int, value: Pointer, head: int) -> None:
     if address(call.norm_scale):
         normalize(y, y, size, call.norm_scale, call.norm, call.epsilon, call.norm_offset)
     for d in range(0, size, LANES):
-        gate = activate(load_first(call.gate + (place + d), size - d), SILU)
+        gate = load_first(call.gate + (place + d), size - d)
+        gate = 1 / (1 + exp(-gate)) if call.sigmoid_gate else activate(gate, SILU)
         store_first(y + d, size - d, load_first(y + d, size - d) * gate)

@@ -108,7 +108,7 @@ def _score(
         p.ahead = call.values + place * padded(call.value_dim) * call.itemsize
         _multiply(block, p)
         all_see_all = ranges[2 * block.size - 2] <= first <= ranges[1] - LANES
-        if all_see_all and not (quantized or call.cap):
+        if all_see_all and not (quantized or call.cap or address(call.selected)):
             continue
         positions = lane_numbers() + first
         if quantized:
@@ -121,6 +121,10 @@ def _score(
                 logit = logit * as_float(both << 16) + as_float(both & 0xFFFF0000) * query_sums[query]
             if call.cap:
                 logit = tanh(logit / call.cap) * call.cap
+            if address(call.selected):
+                token = call.query_starts[block.sequence] + (block.first + query) // (call.heads // call.kv_heads)
+                word = call.selected[(token * call.table_width * PAGE + first) // LANES]
+                logit = where((word >> lane_numbers() & 1) > 0, logit, UNSEEN)
             store(out, where((positions >= ranges[2 * query]) & (positions < ranges[2 * query + 1]), logit, UNSEEN))
 
 
