@@ -54,9 +54,9 @@ class Experts:
         if (self.groups, self.groups_per_token) == (1, 1):
             return
         if not 1 <= self.groups_per_token <= self.groups:
-            raise ValueError(f"a token cannot choose {self.groups_per_token} of {self.groups} groups of experts")
+            raise ValueError(f"A token cannot choose {self.groups_per_token} of {self.groups} groups of experts.")
         size, rest = divmod(self.count, self.groups)
         if rest or size < 2:
-            raise ValueError(f"{self.count} experts do not make {self.groups} equal groups of two or more")
+            raise ValueError(f"{self.count} experts do not make {self.groups} equal groups of two or more.")
         if self.per_token > self.groups_per_token * size:
-            raise ValueError(f"{self.groups_per_token} groups of {size} have fewer than {self.per_token} experts")
+            raise ValueError(f"{self.groups_per_token} groups of {size} have fewer than {self.per_token} experts.")
