@@ -3,6 +3,7 @@
 llama-cpp-python does not install the converter, so LLAMA_CPP_DIR must name a copy of llama.cpp's source.
 """
 
+import json
 import os
 import subprocess
 import sys
@@ -36,6 +37,8 @@ def converter():
 
 def write_gguf(folder, path, kind):
     command = [sys.executable, converter(), folder, "--outfile", path, "--outtype", kind]
+    if json.loads(Path(folder, "config.json").read_text())["model_type"].startswith(("qwen3_5", "qwen3_next", "qwen4")):
+        command.append("--no-mtp")  # transformers saves no prediction head.
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode:
         raise RuntimeError(f"llama.cpp could not convert {folder}:\n{result.stderr[-2000:]}")

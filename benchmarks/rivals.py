@@ -19,6 +19,7 @@ from benchmarks.report import describe, summarize
 from benchmarks.tuning import Contestant, run_round
 from benchmarks.workers import EngineFailed, Task
 from jaxllm.backend import Backend, Choice
+from jaxllm.config import Experts
 from jaxllm.engine.ceilings import gauge
 from jaxllm.formats.gguf import open_gguf
 from jaxllm.formats.gguf.header import read_header
@@ -34,12 +35,15 @@ def ceilings(path, kind, task, limits):
     config, tensors = open_gguf(path).config, dict(read_header(path).tensors)
     embedding = tensors.pop("token_embd.weight")
     head = tensors.pop("output.weight", embedding)
-    chosen = config.experts.per_token / config.experts.count if config.experts else 1
+    tensors.pop("per_layer_token_embd.weight", None)
+    experts = config.layer_configs[-1].ffn
+    chosen = experts.per_token / experts.count if isinstance(experts, Experts) else 1
     used = [(tensor, chosen if len(tensor.shape) == 3 else 1) for tensor in tensors.values()]
     used.append((head, 1 if task.steps else 1 / task.prompt))
     weights = sum(tensor.nbytes * share for tensor, share in used)
     operations = 2 * sum(math.prod(tensor.shape) * share for tensor, share in used)
-    cache = 4 * config.layers * config.kv_heads * config.head_dim * (task.prompt + task.steps / 2)
+    per_token = sum(2 * mixer.kv_heads * (mixer.head_dim + mixer.value_dim) for mixer in config.attentions)
+    cache = per_token * (task.prompt + task.steps / 2)
     read = weights / task.rows + cache if task.steps else weights / task.prompt
     form = "bfloat16" if kind == "bf16" else "int8"
     return {

@@ -1,6 +1,7 @@
 """Find each engine's fastest settings for each task."""
 
 import json
+import statistics
 import sys
 
 from benchmarks.gguf_files import gguf_file
@@ -48,11 +49,17 @@ class Contestant:
             for value in values[1:]:
                 print(f"{self.engine}, {task.name}: trying {name}={value}", file=sys.stderr)
                 challenger = best | {name: value}
-                ratios = sorted(self.speed(task, challenger) / self.speed(task, best) for _ in range(3))
-                best = challenger if ratios[1] > 1 else best
+                best = challenger if self._wins(task, challenger, best) else best
                 self.close(keep=best)
         self.close()  # Peak memory is taken from fresh workers.
         return best
+
+    def _wins(self, task, challenger, best):
+        """The median of three races decides, unless the first is far from close."""
+        ratios = [self.speed(task, challenger) / self.speed(task, best)]
+        if 0.7 < ratios[0] < 1 / 0.7:
+            ratios += [self.speed(task, challenger) / self.speed(task, best) for _ in range(2)]
+        return statistics.median(ratios) > 1
 
     @property
     def peak_bytes(self):
