@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxllm.formats.tokenizer_files import load_tokenizer
+from jaxllm.text.grammar import Vocabulary
 from jaxllm.text.reply import Reply, ReplySettings
 from jaxllm.text.stops import Stops, stops_for
 from jaxllm.text.stream import TextStream
@@ -22,7 +23,7 @@ def pieces(stream, tokens):
 
 def stopped(text, stops):
     """The pieces of a reply, and the stop string that ended it."""
-    reply = Reply(BYTES, ReplySettings(stops))
+    reply = Reply(Vocabulary(BYTES, BYTES.size, []), ReplySettings(stops))
     return [parsed.text for parsed in (*map(reply.push, BYTES.encode(text)), reply.finish())], reply.stop_string
 
 

@@ -51,7 +51,7 @@ class Replies:
         shared = self._by_kind[is_chat(prompt)]
         context = [] if opens_turn(prompt, self._settings) else tokens
         written = self._written(prompt, tokens, shared.format) if is_chat(prompt) else ""
-        return Reply(self._vocabulary.tokenizer, shared, context, written)
+        return Reply(self._vocabulary, shared, context, written)
 
     def _reply_settings(self, chat: bool) -> ReplySettings:
         settings, choice = self._settings, tool_choice_of(self._settings)
@@ -70,6 +70,8 @@ class Replies:
         if settings.get("reasoning_effort") == "none" and not has_beams:  # Not every template can switch it off.
             budget = 0
         rules = compile_rules(self._vocabulary, format, choice, Answer.of(settings), budget, can_mask=not has_beams)
+        if rules.at_start and format.before_answer and template_arguments(settings).get("continue_final_message"):
+            raise ValueError("this model cannot continue a message under a schema or a required call; leave one out")
         return ReplySettings(settings["stop"], format, choice, rules)
 
     def _written(self, messages: Any, tokens: list[int], format: ReplyFormat) -> str:

@@ -10,7 +10,7 @@ from jaxllm.text.patterns import Cursor, Found, Reading, pattern
 from jaxllm.text.reply_formats import JSON, Notation, Tags
 
 MAX_DEPTH = 32  # A call that nests deeper stays text.
-BARE_KEY = r"[^\s\"'<>=:,(){}\[\]]+"
+BARE_KEY = r"[^\s\x00-\x1f\"'<>=:,(){}\[\]]+"
 TAGGED_KEY = r'[^\n"<>]+'
 
 Write = Callable[[str], object]
@@ -18,6 +18,7 @@ Write = Callable[[str], object]
 _NUMBER = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?"
 _CONSTANTS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
 _UNICODE_ESCAPE = r"u[dD][89abAB][0-9a-fA-F]{2}\\u[0-9a-fA-F]{4}|u[0-9a-fA-F]{4}"
+_ENDS_IN_STRING = re.compile(r"""(?=[\[{"])(?:[^"']|"(?:[^"\\]|\\.)*"|'[^']*')*+"(?:[^"\\]|\\.)*\\?""", re.DOTALL)
 _TYPE_NAMES = {type(None): ("null",), bool: ("boolean",), int: ("integer", "number"), float: ("integer", "number")}
 _TYPE_NAMES |= {list: ("array",), dict: ("object",), str: ("string",)}
 
@@ -78,10 +79,9 @@ def typed(text: str, options: list[schemas.Schema]) -> Any:
         value = parse_value(text, Notation(quotes="\"'"))
     except Malformed:
         return text
-    if not any(map(schemas.is_plain_string, options)):
-        return value
     kinds = [option.get("type") for option in options if not schemas.is_plain_string(option)]
-    return value if value in listed or any(kind in _TYPE_NAMES[type(value)] for kind in kinds) else text
+    is_wanted = value in listed or any(kind is None or kind in _TYPE_NAMES[type(value)] for kind in kinds)
+    return value if is_wanted else text
 
 
 def _read_tags(cursor: Cursor, tags: Tags, parameters: schemas.Schema, write: Write) -> Reading[None]:
@@ -100,8 +100,15 @@ def _read_tags(cursor: Cursor, tags: Tags, parameters: schemas.Schema, write: Wr
             rest = '"'
         else:
             parts: list[str] = []
-            is_closed = yield from cursor.until(close, parts.append)
-            rest = dumps(typed("".join(parts), options))
+            is_json = not any(map(schemas.is_free_text, options))
+            while is_closed := (yield from cursor.until(close, parts.append)):
+                if not (is_json and _ENDS_IN_STRING.fullmatch("".join(parts))):
+                    break
+                parts.append(is_closed.match[0])
+            value = typed("".join(parts), options)
+            if isinstance(value, str) and all(option.get("type") not in ("string", None) for option in options):
+                raise Malformed
+            rest = dumps(value)
         if not is_closed:
             raise Malformed
         write(rest)

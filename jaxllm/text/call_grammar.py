@@ -17,6 +17,7 @@ from jaxllm.text.schemas import Schema
 from jaxllm.text.tools import Tool
 
 MAX_PROPERTIES = 64  # A rule's parameter has a bit for each. Those of a larger object keep their order.
+MAX_CHARACTERS = 2**22  # Of a grammar. Each argument that refers to its schema's definitions repeats them.
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 _ANY = [{"type": kind} for kind in ("string", "number", "boolean", "null", "array", "object")]
 _PYTHON_CONSTANTS = {"true": "True", "false": "False", "null": "None"}
@@ -41,6 +42,7 @@ class Lark:
         self.lines: list[str] = []
         self._names: dict[tuple[str, str], str] = {}
         self._count = 0
+        self._size = 0
 
     def new_name(self, prefix: str = "r") -> str:
         self._count += 1
@@ -57,8 +59,14 @@ class Lark:
     def _define(self, prefix: str, body: str) -> str:
         if (prefix, body) not in self._names:
             self._names[prefix, body] = self.new_name(prefix)
-            self.lines.append(f"{self._names[prefix, body]}: {body}")
+            self.add(f"{self._names[prefix, body]}: {body}")
         return self._names[prefix, body]
+
+    def add(self, line: str) -> None:
+        self._size += len(line)
+        if self._size > MAX_CHARACTERS:
+            raise GrammarError("the JSON schema is too complex")
+        self.lines.append(line)
 
 
 def calls_rule(
@@ -86,6 +94,20 @@ def calls_rule(
             options.append(f"{first} ({call(regex(syntax.separator))})* {close}")
     last_spaces = lark.terminal(lark_regex(r"[ \t\n]{1,2}"))
     return f"{lark.rule(*options)} {last_spaces}?"
+
+
+def bare_calls_rule(lark: Lark, tools: Sequence[Tool]) -> str:
+    """Llama's calls without a marker, where a JSON answer may come instead.
+
+    The two start alike, so until the tool is named the terminals are those of JSON, and no longer.
+    """
+
+    def call(tool: Tool) -> str:
+        name = f'{text(text("name"))} ":" " "? {text(text(tool.name))}'
+        arguments = f'{text(text("parameters"))} ":" " "? {_Arguments(lark, tool).rule(JSON)}'
+        return f'"{{" {name} "," " "? {arguments} "}}"'
+
+    return lark.rule(*map(call, tools))
 
 
 class _Arguments:
@@ -139,7 +161,7 @@ class _Arguments:
                 options.append(f"{member(key, others, inner, is_first)} {more}::set_bit({bit}) %if bit_clear({bit})")
             if extra is not False:
                 options.append(f"{member(None, others, extra, is_first)} {more}::_")
-            lark.lines.append(f"{name}::_ : " + "\n    | ".join(options))
+            lark.add(f"{name}::_ : " + "\n    | ".join(options))
         return f"{first}::0x0"
 
     def _ordered_members(self, listed: dict[str, Any], required: list[str], member: Callable[..., str]) -> str:
@@ -173,7 +195,7 @@ class _Arguments:
             options = schemas.branches(schema, self._root)
             options = options if all(map(schemas.constraints, options)) else _ANY
             body = " | ".join(self._branch(option, notation) for option in options)
-            self._lark.lines.append(f"{self._values[key]}: {body}")
+            self._lark.add(f"{self._values[key]}: {body}")
         return self._values[key]
 
     def _branch(self, schema: Schema, notation: Notation) -> str:
@@ -215,7 +237,7 @@ class _Arguments:
             after_key = regex(tags.after_key.removesuffix("?"))
             head = lark.terminal(regex(tags.before_key), others if key is None else text(key), after_key)
             options = schemas.branches(inner, self._root)
-            free = [one for one in options if schemas.is_plain_string(one) or not schemas.constraints(one)]
+            free = list(filter(schemas.is_free_text, options))
             if not free:
                 return f"{head} {lark.rule(*map(value, options))}"
             bounds = free[0] if len(options) == 1 else {}

@@ -20,7 +20,7 @@ TokenMask = UInt32[np.ndarray, " words"]  # Bit `i % 32` of word `i // 32` stand
 
 ANSWER_SETTINGS = ("schema", "regex", "grammar")
 # Enough whitespace for indented JSON, and too little for a weak model to loop on.
-_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,16}"}
+_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,16}", "json_allow_general_unicode_escapes": True}
 # Without forcing, the model chooses how fixed text splits into tokens, and llguidance never has to encode.
 _NO_FORCING = '%llguidance {"no_forcing": true}'
 

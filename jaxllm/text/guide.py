@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from jaxllm.text.arguments import dumps
-from jaxllm.text.call_grammar import SPACE, Lark, calls_rule, regex, text
+from jaxllm.text.call_grammar import SPACE, Lark, bare_calls_rule, calls_rule, regex, text
 from jaxllm.text.grammar import Answer, Grammar, GrammarError, TokenMask, Vocabulary, token_mask
 from jaxllm.text.patterns import pattern
 from jaxllm.text.reply_formats import CallSyntax, ReplyFormat
@@ -22,7 +22,7 @@ from jaxllm.text.reply_parser import Listener
 from jaxllm.text.tokenizer import Tokenizer
 from jaxllm.text.tools import Tool, ToolCall, ToolChoice
 
-_marker_tokens: WeakKeyDictionary[Tokenizer, dict[ReplyFormat, TokenMask]] = WeakKeyDictionary()
+_marker_tokens: WeakKeyDictionary[Tokenizer, dict[tuple[ReplyFormat, int], TokenMask]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,6 @@ class Rules:
     answer: Answer | None = None
     max_reasoning_tokens: int | None = None
     closing_tokens: tuple[int, ...] = ()  # They end the reasoning.
-    marker_tokens: TokenMask | None = None
 
 
 def compile_rules(
@@ -74,8 +73,6 @@ def compile_rules(
             )
         closing = tuple(vocabulary.tokenizer.encode(format.reasoning.close_text, add_special_tokens=False))
         rules = dataclasses.replace(rules, max_reasoning_tokens=max_reasoning_tokens, closing_tokens=closing)
-    if rules.after_reasoning or rules.calls or rules.closing_tokens:
-        rules = dataclasses.replace(rules, marker_tokens=_starts_of_markers(vocabulary, format))
     return rules
 
 
@@ -109,7 +106,13 @@ class _Compiler:
         lark, format, options = Lark(), self._format, []
         if tools:
             syntaxes: Any = format.calls
-            options.append(calls_rule(lark, syntaxes, tools, format.one_call, lead and text(lead)))
+            try:
+                if answer and not all(syntax.open for syntax in syntaxes):
+                    options.append(bare_calls_rule(lark, tools))
+                    syntaxes = [syntax for syntax in syntaxes if syntax.open]
+                options.append(calls_rule(lark, syntaxes, tools, format.one_call, lead and text(lead)))
+            except RecursionError:
+                raise GrammarError("the JSON schema nests too deeply") from None
         if answer and not self._choice.is_required:
             if format.before_answer is None:
                 raise ValueError("this model's response_template does not spell what starts an answer to constrain")
@@ -125,11 +128,11 @@ class _Compiler:
         return Grammar(self._vocabulary, source, answer, self._vocabulary.tokenizer.marker_ids(format))
 
 
-def _starts_of_markers(vocabulary: Vocabulary, format: ReplyFormat) -> TokenMask:
+def marker_tokens(vocabulary: Vocabulary, format: ReplyFormat) -> TokenMask:
     """The tokens that hold a marker, or end with what may be the start of one."""
     tokenizer = vocabulary.tokenizer
     known = _marker_tokens.setdefault(tokenizer, {})
-    if format not in known:
+    if (format, vocabulary.size) not in known:
         sources = [syntax.open for syntax in format.calls if not syntax.at_start]
         sources += [format.reasoning.open, format.reasoning.close] if format.reasoning else []
         sources += [format.skipped] if format.skipped else []
@@ -141,8 +144,8 @@ def _starts_of_markers(vocabulary: Vocabulary, format: ReplyFormat) -> TokenMask
             return found is not None and found.start < len(piece)
 
         ids = list(filter(starts_marker, range(min(tokenizer.size, vocabulary.size))))
-        known[format] = token_mask(ids, vocabulary.size)
-    return known[format]
+        known[format, vocabulary.size] = token_mask(ids, vocabulary.size)
+    return known[format, vocabulary.size]
 
 
 class Guide(Listener):

@@ -3,9 +3,11 @@
 import hashlib
 import re
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from jaxllm.text.messages import REASONING_FIELDS, text_of
+from jaxllm.text.reply_formats import CallSyntax, Functions, family_format
 from jaxllm.text.tools import ID_LENGTH
 
 Message = dict[str, Any]
@@ -19,7 +21,21 @@ def fitted_history(messages: list[Message], template: str) -> list[Message]:
         messages = [_with_inline_reasoning(message) for message in messages]
     if "<|channel|>" in template:
         messages = [_with_text_as_reasoning(message) for message in messages]
+    for syntax in family_format(template).calls if "tool_calls" not in template else ():
+        if isinstance(syntax, CallSyntax) and syntax.write:
+            messages = [_with_inline_calls(message, syntax.write) for message in messages]
     return messages
+
+
+def _with_inline_calls(message: Message, write: Callable[[Functions], str]) -> Message:
+    """Some templates show the tools, and expect a call to come back as the text that the model wrote."""
+    functions = [call.get("function", call) for call in message.get("tool_calls", ())]
+    if not all(
+        isinstance(function, dict) and isinstance(function.get("arguments", {}), dict) for function in functions
+    ):
+        raise ValueError('a message has malformed tool_calls; give each a "function" with an object of "arguments"')
+    calls = [{"name": function.get("name"), "arguments": function.get("arguments", {})} for function in functions]
+    return message | {"content": text_of(message["content"]) + write(calls)} if calls else message
 
 
 def _with_short_ids(messages: list[Message]) -> list[Message]:

@@ -5,13 +5,12 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from jaxllm.text.grammar import TokenMask
-from jaxllm.text.guide import Guide, Rules
+from jaxllm.text.grammar import TokenMask, Vocabulary
+from jaxllm.text.guide import Guide, Rules, marker_tokens
 from jaxllm.text.reply_formats import ReplyFormat
 from jaxllm.text.reply_parser import Parsed, ReplyParser
 from jaxllm.text.stops import Stops, StopStream
 from jaxllm.text.stream import TextStream
-from jaxllm.text.tokenizer import Tokenizer
 from jaxllm.text.tools import ToolChoice
 
 
@@ -27,23 +26,27 @@ class ReplySettings:
 
 class Reply:
     def __init__(
-        self, tokenizer: Tokenizer, settings: ReplySettings, context: Sequence[int] = (), written: str = ""
+        self, vocabulary: Vocabulary, settings: ReplySettings, context: Sequence[int] = (), written: str = ""
     ) -> None:
         """`context` is the prompt, if the reply continues its text. `written` is the reply's part in the prompt."""
+        tokenizer, rules = vocabulary.tokenizer, settings.rules
         self.reasoning_tokens = 0
-        self._tokenizer, self._rules = tokenizer, settings.rules
+        self._tokenizer, self._rules = tokenizer, rules
         self._shown_ids = {*tokenizer.marker_ids(settings.format), *tokenizer.special_ids_of(settings.stops.strings)}
         self._has_bare_calls = any(syntax.at_start for syntax in settings.format.calls)
         self._text = TextStream(tokenizer, context, self._shown_ids)
         self._stops = StopStream(settings.stops)
-        self._guide = Guide(settings.rules)
+        self._guide = Guide(rules)
         self._parser = ReplyParser(settings.format, settings.choice, self._guide, written)
         is_closed = self._parser.has_reasoned or not self._parser.at_start
         self.may_reason = self._parser.in_reasoning or (settings.format.reasoning is not None and not is_closed)
         if self._parser.in_reasoning:
             self._guide.reasoning_opened()
-        elif self._parser.has_reasoned and not settings.format.after_reasoning:
+        elif not self.may_reason:
             self._guide.reasoning_closed("")
+        self._reasoning_budget = rules.max_reasoning_tokens if self.may_reason else None
+        may_need_mask = rules.calls or (self.may_reason and (rules.after_reasoning or rules.closing_tokens))
+        self._marker_tokens = marker_tokens(vocabulary, settings.format) if may_need_mask else None
         self._end_reasoning_if_spent()
 
     @property
@@ -87,8 +90,7 @@ class Reply:
     @property
     def pause_tokens(self) -> TokenMask | None:
         """Those after which a mask may be needed."""
-        can_need_mask = self._rules.calls or self._rules.after_reasoning or self.may_reason
-        return self._rules.marker_tokens if can_need_mask and not self.has_mask else None
+        return None if self.has_mask else self._marker_tokens
 
     @property
     def free_tokens(self) -> float:
@@ -101,10 +103,10 @@ class Reply:
             self._parser.at_start and self._has_bare_calls and not self._parser.in_reasoning
         ):
             return 1
-        limit = self._rules.max_reasoning_tokens
+        limit = self._reasoning_budget
         return limit - self.reasoning_tokens if limit is not None and self._parser.in_reasoning else math.inf
 
     def _end_reasoning_if_spent(self) -> None:
-        limit = self._rules.max_reasoning_tokens
+        limit = self._reasoning_budget
         if limit is not None and self._parser.in_reasoning and self.reasoning_tokens >= limit:
             self._guide.forced_tokens = self._guide.forced_tokens or deque(self._rules.closing_tokens)

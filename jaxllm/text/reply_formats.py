@@ -4,13 +4,16 @@ Most texts here are regular expressions, which both the parser and the grammar o
 """
 
 import dataclasses
+import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jaxllm.text.response_template import DescribedCalls
+
+Functions = list[dict[str, Any]]  # Each has a name and arguments.
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,7 @@ class CallSyntax:
     close: str = ""
     is_object: bool = False  # A call is one JSON object, which holds its name.
     at_start: bool = False  # Only where no text comes before it.
+    write: Callable[[Functions], str] | None = None  # For the templates that leave earlier calls out.
 
 
 @dataclass(frozen=True)
@@ -86,23 +90,34 @@ class ReplyFormat:
         return {token for token in tokens if token in markers}
 
 
-def _objects(open: str, key: str = "arguments", **others: str | bool) -> CallSyntax:
-    """Calls that are JSON objects, with the arguments under `key`."""
-    syntax = CallSyntax(
-        open,
-        before_name=r'\s*\{\s*"name":\s*"',
-        after_name=rf'",\s*"{key}":\s*',
-        after_arguments=r'(?:,\s*"id":\s*"[a-zA-Z0-9]{9}")?\s*\}' if "TOOL_CALLS" in open else r"\s*\}",
-        is_object=True,
-    )
+def _objects(open: str, **others: Any) -> CallSyntax:
+    """Calls that are JSON objects."""
+    syntax = CallSyntax(open, r'\s*\{\s*"name":\s*"', r'",\s*"arguments":\s*', JSON, r"\s*\}", is_object=True)
     return dataclasses.replace(syntax, **others)
 
 
-def _object_list(open: str, close: str = "") -> CallSyntax:
-    return _objects(rf"{open}\s*\[", separator=",", close=rf"\s*\]{close}")
+def _object_list(open: str, close: str = "", **others: Any) -> CallSyntax:
+    return _objects(rf"{open}\s*\[", separator=",", close=rf"\s*\]{close}", **others)
 
 
-_HERMES = _objects("<tool_call>", close=r"\s*</tool_call>")
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _write_hermes(calls: Functions) -> str:
+    return "\n".join(f"<tool_call>\n{_json(call)}\n</tool_call>" for call in calls)
+
+
+def _write_lfm(calls: Functions) -> str:
+    def python(call: dict[str, Any]) -> str:
+        return f"{call['name']}({', '.join(f'{key}={_json(value)}' for key, value in call['arguments'].items())})"
+
+    return f"<|tool_call_start|>[{', '.join(map(python, calls))}]<|tool_call_end|>"
+
+
+_HERMES = _objects("<tool_call>", close=r"\s*</tool_call>", write=_write_hermes)
+_GRANITE = _object_list(r"<\|tool_call\|>", write=lambda calls: f"<|tool_call|>{_json(calls)}")
+_MISTRAL_LIST = _object_list(r"\[TOOL_CALLS\]", after_arguments=r'(?:,\s*"id":\s*"[a-zA-Z0-9]{9}")?\s*\}')
 _QWEN_XML = CallSyntax(
     "<tool_call>",
     before_name=r"\s*<function=",
@@ -123,7 +138,9 @@ _GEMMA = CallSyntax(
     arguments=Notation(raw_quote='<|"|>', bare_keys=True),
     close=r"<tool_call\|>",
 )
-_LFM = CallSyntax(r"<\|tool_call_start\|>\[", r"\s*", "", PYTHON, separator=",", close=r"\s*\]<\|tool_call_end\|>")
+_LFM = CallSyntax(
+    r"<\|tool_call_start\|>\[", r"\s*", "", PYTHON, separator=",", close=r"\s*\]<\|tool_call_end\|>", write=_write_lfm
+)
 _OLMO = CallSyntax("<function_calls>", r"\s*", "", PYTHON, separator="", close=r"\s*</function_calls>")
 _MISTRAL = CallSyntax(r"\[TOOL_CALLS\]", after_name=r"(?:\[CALL_ID\][a-zA-Z0-9]{9})?\[ARGS\]")
 _DEEPSEEK_V3_1 = CallSyntax(
@@ -141,18 +158,22 @@ _DEEPSEEK_V3 = dataclasses.replace(
     after_arguments=r"\n```<｜tool▁call▁end｜>",
 )
 _DEEPSEEK_V3_2 = CallSyntax(
-    "<｜DSML｜(?:function|tool)_calls>",
+    "(?:<｜DSML｜function_calls>|<｜DSML｜tool_calls>)",
     before_name=r'\s*<｜DSML｜invoke name="',
     after_name='">',
     arguments=Tags(r'\s*<｜DSML｜parameter name="', '" string="(?:true|false)">', "</｜DSML｜parameter>"),
     after_arguments=r"\s*</｜DSML｜invoke>",
     separator="",
-    close=r"\s*</｜DSML｜(?:function|tool)_calls>",
+    close=r"\s*(?:</｜DSML｜function_calls>|</｜DSML｜tool_calls>)",
 )
-_LLAMA_KEY = "(?:parameters|arguments)"
-_LLAMA = (_objects("", _LLAMA_KEY, separator=r"\s*;", at_start=True), _objects(r"<\|python_tag\|>", _LLAMA_KEY))
+_LLAMA_TAGGED = _objects(
+    r"<\|python_tag\|>",
+    before_name=r'\s*\{\s*(?:"type":\s*"function",\s*)?"name"\s*:\s*"',
+    after_name=r'"\s*,\s*"(?:parameters|arguments)"\s*:\s*',
+)
+_LLAMA = (dataclasses.replace(_LLAMA_TAGGED, open="", separator=r"\s*;", at_start=True), _LLAMA_TAGGED)
 
-_HARMONY_BODY = r" ?(?:<\|constrain\|>)?(?:json|code)?<\|message\|>"
+_HARMONY_BODY = r" ?(?:<\|constrain\|> ?)?(?:json|code)?<\|message\|>"
 _HARMONY = ReplyFormat(
     reasoning=Block.between("<|channel|>analysis<|message|>", "<|end|>"),
     calls=(
@@ -176,19 +197,17 @@ _FAMILIES: list[tuple[tuple[str, ...], ReplyFormat]] = [
     (("<|tool_call>",), ReplyFormat(calls=(_GEMMA,), end_tokens=("<turn|>", "<|tool_response>"))),
     (("<tool_call>", "<function="), ReplyFormat(calls=(_QWEN_XML,))),
     (("<tool_call>", "<arg_key>"), ReplyFormat(calls=(_GLM,), end_tokens=("<|observation|>", "<|user|>"))),
-    (("<tool_call>",), ReplyFormat(calls=(_HERMES,))),
+    (("<tool_calls>[",), ReplyFormat(calls=(_object_list("<tool_calls>", "</tool_calls>"),))),
+    (("<tool_call>", '"name"'), ReplyFormat(calls=(_HERMES,))),
     (("<|tool_call_start|>",), ReplyFormat(calls=(_LFM,))),
     (("List of tools: ", "<|im_start|>"), ReplyFormat(calls=(_LFM,))),  # The earlier templates write no calls.
     (("<function_calls>", "<functions>"), ReplyFormat(calls=(_OLMO,))),
     (("[TOOL_CALLS]", "[ARGS]"), ReplyFormat(calls=(_MISTRAL,))),
-    (("[TOOL_CALLS]",), ReplyFormat(calls=(_object_list(r"\[TOOL_CALLS\]"),))),
+    (("[TOOL_CALLS]",), ReplyFormat(calls=(_MISTRAL_LIST,))),
     (("｜DSML｜",), ReplyFormat(calls=(_DEEPSEEK_V3_2,))),
     (("<｜tool▁calls▁begin｜>", "```json"), ReplyFormat(calls=(_DEEPSEEK_V3,))),
     (("<｜tool▁calls▁begin｜>",), ReplyFormat(calls=(_DEEPSEEK_V3_1,))),
-    (
-        ("<|tool_call|>", "<|start_of_role|>"),
-        ReplyFormat(calls=(_object_list(r"<\|tool_call\|>"),), skipped="</?response>"),
-    ),
+    (("<|tool_call|>", "<|start_of_role|>"), ReplyFormat(calls=(_GRANITE,), skipped="</?response>")),
     (("<TOOLCALL>",), ReplyFormat(calls=(_object_list("<TOOLCALL>", "</TOOLCALL>"),))),
     (("ipython", '"parameters"'), ReplyFormat(calls=_LLAMA, one_call=True, end_tokens=("<|eom_id|>",))),
     (("tool.function.name }};",), ReplyFormat(calls=(_HERMES, *_LLAMA))),
@@ -202,6 +221,7 @@ _REASONING = [
 
 def family_format(template: str) -> ReplyFormat:
     """The format that goes with a chat template. For one that is not known, it has no reasoning or no calls."""
+    template = template.replace('\\"', '"')
     found = next((entry for texts, entry in _FAMILIES if all(text in template for text in texts)), ReplyFormat())
     blocks = (
         block for block in _REASONING if any(str(text) in template for text in (block.open_text, block.close_text))

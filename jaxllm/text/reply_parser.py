@@ -69,7 +69,6 @@ class ReplyParser:
 
     def __init__(self, format: ReplyFormat, choice: ToolChoice, listener: Listener, written: str = "") -> None:
         """`written` is the start of the reply, where the prompt holds one."""
-        self.at_start = True  # No text has come yet, or none since the last marker between messages.
         self.in_reasoning = False
         self.has_reasoned = False
         self.is_done = False  # It has the only call that was asked for.
@@ -84,6 +83,7 @@ class ReplyParser:
         self._readers: dict[Pattern, Callable[[Found], Reading[None]]] = {}
         self._anywhere: list[Pattern] = []  # The other markers count only at the start.
         self._add_markers()
+        self.at_start = bool(self._readers)  # No text has come yet, or none since the last marker between messages.
         self._parser = self._parse()
         self.push(written)
         if not self._cursor.holds:

@@ -77,11 +77,15 @@ def resolved(schema: Any, root: Schema) -> Schema:
     return {"not": {}} if schema is False else {}
 
 
-def branches(schema: Any, root: Schema, depth: int = 0) -> list[Schema]:
-    """The schemas of which a value has to follow one. Each has at most one type."""
+def branches(schema: Any, root: Schema) -> list[Schema]:
+    """The schemas of which a value has to follow one."""
     schema = resolved(schema, root)
-    if constraints(schema) == {"anyOf"} and isinstance(schema["anyOf"], list) and depth < 3:
-        return [branch for option in schema["anyOf"] for branch in branches(option, root, depth + 1)]
+    if constraints(schema) == {"anyOf"} and isinstance(schema["anyOf"], list):
+        return [branch for option in schema["anyOf"] for branch in _by_type(resolved(option, root))]
+    return _by_type(schema)
+
+
+def _by_type(schema: Schema) -> list[Schema]:
     if isinstance(schema.get("type"), list) and choices(schema) is None:
         return [schema | {"type": kind} for kind in schema["type"]]
     return [schema]
@@ -97,6 +101,10 @@ def choices(schema: Schema) -> list[Any] | None:
 
 def is_plain_string(schema: Schema) -> bool:
     return schema.get("type") == "string" and constraints(schema) <= {"type", "minLength", "maxLength"}
+
+
+def is_free_text(schema: Schema) -> bool:
+    return is_plain_string(schema) or not constraints(schema)
 
 
 def properties(schema: Schema) -> dict[str, Any]:
