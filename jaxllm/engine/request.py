@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
@@ -40,8 +40,6 @@ class Request:
     top_logprobs: int = 0
     reply: Reply | None = None  # None without a tokenizer, and once it is finished.
     answer_budget: float = math.inf  # A second budget, for the tokens that are not reasoning.
-    grammar: Any = None  # The server's, for a forced call.
-    calls: bool = True
     bans: Bans | None = None
     drafter: Drafter | None = None
     messages_end: int | None = None  # The tokens of the prompt that a chat's next turn will start with too.
@@ -69,12 +67,12 @@ class Request:
     @property
     def is_constrained(self) -> bool:
         """Whether the host says before each token which ids may come next."""
-        return bool(self.grammar or self.bans or (self.reply and self.reply.has_mask))
+        return bool(self.bans or (self.reply and self.reply.has_mask))
 
     @property
     def max_draws(self) -> float:
         """How many tokens may be sampled before the host sees them, if none of them is among the `pause_tokens`."""
-        return 1 if self.bans or self.grammar else self.reply.free_tokens if self.reply else math.inf
+        return 1 if self.bans else self.reply.free_tokens if self.reply else math.inf
 
     @property
     def pause_tokens(self) -> TokenMask | None:
@@ -91,8 +89,6 @@ class Request:
         allowed = np.full(-(-vocab // 32), ALL_ALLOWED, np.uint32)
         if self.reply:
             self.reply.fill(allowed)
-        if self.grammar:
-            self.grammar.fill(allowed)
         if self.bans:
             self.bans.mask(allowed, tokens, len(self.prompt))
         return allowed
@@ -117,11 +113,6 @@ class Request:
         ended = token in self.eos_ids
         if self.top_logprobs:  # The two are rounded apart, and clients compare them to tell a greedy token.
             best = [(other, logprob if other == token else value) for other, value in best]
-        if self.grammar and not ended:
-            self.grammar.advance(token)
-        if self.grammar and self.reply:
-            self.reply._guide.grammar = None
-            self.reply._guide.streams_calls = False
         parsed = self.reply.push(token) if self.reply and not ended else Parsed()
         piece = self._piece(parsed, [token], [logprob], [best])
         self.tokens.append(token)

@@ -99,9 +99,6 @@ class Grammar:
         self, vocabulary: Vocabulary, lark: str, answer: Answer | None = None, marker_ids: Collection[int] = ()
     ) -> None:
         """`lark` refers to the answer as `@answer`. Of the special tokens, only `marker_ids` may spell its text."""
-        if isinstance(vocabulary, Tokenizer):  # As the server calls it: tokenizer, schema, vocab, end tokens.
-            vocabulary = Vocabulary(vocabulary, answer, marker_ids)  # type: ignore
-            lark, answer, marker_ids = "start: @answer", Answer.of({"schema": lark}), ()
         llguidance, tokenizer, vocab = _llguidance(), vocabulary.tokenizer, vocabulary.size
         self._name = "JSON schema" if answer is None or answer.is_json else answer.setting
         eos_ids = sorted(vocabulary.eos_ids)

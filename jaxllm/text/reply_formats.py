@@ -210,7 +210,6 @@ _FAMILIES: list[tuple[tuple[str, ...], ReplyFormat]] = [
     (("<|tool_call|>", "<|start_of_role|>"), ReplyFormat(calls=(_GRANITE,), skipped="</?response>")),
     (("<TOOLCALL>",), ReplyFormat(calls=(_object_list("<TOOLCALL>", "</TOOLCALL>"),))),
     (("ipython", '"parameters"'), ReplyFormat(calls=_LLAMA, one_call=True, end_tokens=("<|eom_id|>",))),
-    (("tool.function.name }};",), ReplyFormat(calls=(_HERMES, *_LLAMA))),
 ]
 _REASONING = [
     Block.between("<think>", "</think>"),
