@@ -143,7 +143,7 @@ def test_any_row_gives_a_job_or_an_error(model):
     assert outcomes == {True, False}
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_any_earlier_output_is_taken_up_or_refused_whole(output, version):
     rng, outcomes = random.Random(0), set()
     stored = results(ROOT / "checkpoints" / f"batch-v{version}.jsonl")
@@ -404,7 +404,7 @@ def test_an_output_is_never_lost(run, output):
     with output.open() as held:
         fcntl.flock(held, fcntl.LOCK_EX)
         assert "another run" in refusal(ROWS, "--resume")
-    output.write_bytes(written.replace(b'"version": 2', b'"version": 3'))
+    output.write_bytes(written.replace(b'"version": 3', b'"version": 4'))
     assert "newer" in refusal(ROWS, "--resume")
     for other in b"my notes", lines(ROWS), written * 2:
         output.write_bytes(other)
@@ -429,7 +429,7 @@ def test_few_rows_are_held_and_each_is_flushed_as_it_finishes(run, output, model
     assert len(results(output)) == 40 and model.max_batch < max(held) <= 2 * model.max_batch + 1
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_the_stored_sample_of_each_version_resumes(run, output, version):
     sample = ROOT / "checkpoints" / f"batch-v{version}.jsonl"
     output.write_bytes(sample.read_bytes().splitlines(keepends=True)[0])

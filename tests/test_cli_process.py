@@ -92,25 +92,30 @@ def test_a_batch_survives_ctrl_c_and_a_kill(start, tmp_path):
 
 
 @pytest.mark.slow
-def test_chat_edits_lines_and_outlives_a_bad_turn(start):
-    pytest.importorskip("readline")
+def test_chat_at_a_terminal(start, tmp_path):
     ours, theirs = pty.openpty()
     flags = "--max-new-tokens", 2, "--max-context", 64
-    process = start("chat", *MODEL, *flags, stdin=theirs, stdout=theirs, stderr=theirs, env={"TERM": "dumb"})
+    env = {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
+    process = start("chat", *MODEL, *flags, stdin=theirs, stdout=theirs, stderr=theirs, env=env)
 
-    def typing(keys):
+    def typing(keys, expected):
+        """Waits for the next prompt after the expected text."""
         os.write(ours, keys)
         screen = b""
-        while not screen.endswith(b"\n>>> "):
-            assert select.select([ours], [], [], 120)[0], screen
+        while b">>>" not in screen.partition(expected)[2]:
+            assert select.select([ours], [], [], 60)[0], screen
             screen += os.read(ours, 4096)
         return screen
 
-    assert b"/reset" in typing(b"")
-    assert b"length limit" in typing(b"Hi\n")
-    assert b"context holds 64" in typing(b"#" * 70 + b"\n")
-    assert b"Dropped the last turn" in typing(b"undo\x01/\n")  # Ctrl-A goes to the start of the line.
-    assert b"nothing to undo" in typing(b"\x10\n")  # Ctrl-P recalls it.
+    typing(b"", b"/help")
+    typing(b"\x1b[200~one\r/two\x1b[201~\r", b"length limit")  # A paste.
+    typing(b"half\x03", b"conversation is kept")
+    typing(b"#" * 70 + b"\r", b"context holds 64")
+    typing(b"/nonsense\r", b"there is no command")
+    typing(f"/save {tmp_path}/chat.json\r".encode(), b"Saved 1 turn")
+    assert json.loads((tmp_path / "chat.json").read_text())["messages"][0]["content"] == "one\n/two"
+    typing(b"undo\x01/\r", b"Dropped the last turn")  # Ctrl-A goes to the start of the line.
+    typing(b"\x10\r", b"nothing to undo")  # Ctrl-P recalls it.
     os.write(ours, b"\x04")
     assert process.wait(120) == 0
     os.close(ours)

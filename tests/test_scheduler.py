@@ -264,3 +264,15 @@ def test_a_constrained_sequence_samples_one_token_while_the_others_take_a_short_
         device.scheduler.add(one)
     device.step()
     assert [work.draws for work in device.step().work] == [3, 1]
+
+
+def test_several_constrained_sequences_end_bursts_and_a_budget_shortens_one():
+    device = Device(scheduler())
+    first, second, third = (sequence([token] * 5, 20) for token in (1, 2, 3))
+    for one in first, second, third:
+        device.scheduler.add(one)
+    device.step()
+    first.max_draws = 2
+    assert [work.draws for work in device.step().work] == [2, 8, 8]
+    second.constrained = third.constrained = True
+    assert [work.draws for work in device.step().work] == [1, 1, 1]

@@ -72,8 +72,6 @@ def test_a_bad_schema_is_an_error_before_anything_runs(model):
 
 
 def test_a_template_that_ignores_tools_is_an_error():
-    model = serving.load(
-        template='<tool_call>{"name"}' + "{% for message in messages %}{{ message.content }}{% endfor %}"
-    )
+    model = serving.load(template="{% for message in messages %}{{ message.content }}{% endfor %}")
     with pytest.raises(ValueError, match="ignores tools"):
         jaxllm.generate(model, say("Hi"), tools=TOOLS)

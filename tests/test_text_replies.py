@@ -487,7 +487,8 @@ def calling(*ids, **more):
 
 
 def test_any_call_id_suits_mistral():
-    template = "[TOOL_CALLS]{% for m in messages %}{% for c in m.tool_calls %} {{ c.id }}{% endfor %} {{ m.tool_call_id }}{% endfor %}"
+    template = "[TOOL_CALLS]{% for m in messages %}{% for c in m.tool_calls %} {{ c.id }}{% endfor %}"
+    template += " {{ m.tool_call_id }}{% endfor %}"
     ids = "call_0123456789abcdef", "a1b2c3d4e", None
     results = [{"role": "tool", "content": "", "tool_call_id": one} for one in ids]
     seen = rendered(template, calling(*ids), *results).split()[1:]

@@ -5,14 +5,14 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
 from jaxllm.cli import compile_cache
 from jaxllm.cli.bench import bench
 from jaxllm.cli.chat import chat
-from jaxllm.cli.console import complain
+from jaxllm.cli.console import complain, describe
 from jaxllm.cli.convert import convert
 from jaxllm.cli.generate import generate
 from jaxllm.cli.options import spread_groups
@@ -29,6 +29,23 @@ app = typer.Typer(
 )
 for _command in (generate, chat, score, convert, serve, bench):
     app.command()(spread_groups(_command))
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"jaxllm {version('jaxllm')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _own_flags(
+    _: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> NoReturn:
@@ -57,10 +74,8 @@ def run(arguments: Sequence[str]) -> int:
         return PIPE_CLOSED
     except typer.TyperException as error:
         complain("error", error.format_message())
-    except OSError as error:
-        complain("error", f"{error.filename}: {error.strerror}" if error.filename else error)
-    except ValueError as error:
-        complain("error", error)
+    except (OSError, ValueError) as error:
+        complain("error", describe(error))
     return MISTAKE
 
 

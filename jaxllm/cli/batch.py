@@ -11,7 +11,7 @@ from jaxllm.cli.batch_fields import copied_fields, read_question
 from jaxllm.cli.batch_identity import load_identified
 from jaxllm.cli.batch_input import BatchInput, Line
 from jaxllm.cli.batch_output import BatchOutput, Run, open_output
-from jaxllm.cli.console import as_record, complain, counted, note, progress
+from jaxllm.cli.console import complain, counted, note, progress
 from jaxllm.cli.options import Loading, with_draft_model
 from jaxllm.cli.prompts import Framing
 from jaxllm.cli.replies import Stopwatch
@@ -34,12 +34,12 @@ class Row:
     def unfinished(self) -> int:
         return sum(not request.finished for request in self.job.requests) if self.job else 0
 
-    def result(self) -> dict[str, Any]:
+    def result(self, run: Run) -> dict[str, Any]:
         """An error that is not the row's own, such as a lack of memory, is raised, so that resuming tries again."""
         try:
             if self.job is None:
                 raise ValueError(self.error)
-            records = [as_record(request.generation) for request in self.job.requests]
+            records = [run.record(request.generation) for request in self.job.requests]
         except ValueError as error:
             return self.copied | {"error": f"line {self.line}: {error}"}
         return self.copied | (records[0] if self.job.single else {"sequences": records})
@@ -61,15 +61,20 @@ def run_batch(
         prepare(model, [0], **settings | dict.fromkeys(CHAT_SETTINGS))
         left = (line for line in lines if not results.has_line[line.number])
         rows = (_prepared(line, model, framing, settings, results.run) for line in left)
-        earlier, tokens, stopwatch = results.rows, 0, Stopwatch()
+        earlier, stopwatch = results.rows, Stopwatch()
+        tokens = cut_rows = 0
         with progress(lines.rows, "row", earlier) as bar, stopwatch.running():
             for row in _finished(model, rows):
-                results.write(row.line, result := row.result())
-                tokens += sum(len(one.get("tokens", ())) for one in result.get("sequences", [result]))
+                results.write(row.line, result := row.result(results.run))
+                replies = [] if "error" in result else result.get("sequences", [result])
+                tokens += sum(len(reply["tokens"]) for reply in replies)
+                cut_rows += any(reply["finish_reason"] == "length" for reply in replies)
                 if "error" in result and results.bad_rows <= SHOWN_ERRORS:
                     bar.clear()
                     complain("bad row", result["error"])
                 bar.update()
+    if cut_rows:
+        note(f"The length limit cut {counted(cut_rows, 'row')} off.")
     counts = [counted(results.rows, "row"), f"{earlier:,} from before" * resume, f"{results.bad_rows:,} bad"]
     note(", ".join([*filter(None, counts), counted(tokens, "token"), f"{tokens / stopwatch.seconds:,.1f} tokens/s"]))
     return 1 if results.bad_rows else 0
@@ -79,8 +84,8 @@ def _prepared(line: Line, model: Model, framing: Framing, settings: dict[str, An
     row = Row(line.number)
     try:
         fields = line.fields()
-        row.copied = copied_fields(fields)
-        question = read_question(fields)
+        row.copied = copied_fields(fields, run.unused_names)
+        question = read_question({name: value for name, value in fields.items() if name not in run.unused_names})
         prompt = question.prompt
         if isinstance(prompt, str) and not question.raw:
             if question.system is not None:

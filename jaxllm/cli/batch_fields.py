@@ -6,7 +6,7 @@ import functools
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,7 +46,7 @@ class Question:
     raw: bool = False  # Whether text is continued as it is, whatever the flags say.
 
 
-def copied_fields(fields: dict[str, Any]) -> dict[str, Any]:
+def copied_fields(fields: dict[str, Any], unused_names: Collection[str] = ()) -> dict[str, Any]:
     """The row's id and the user's own fields, as its result has them. A name that results use gets a prefix."""
     is_openai = is_openai_line(fields)
     label = _whole(fields.get("id", fields.get("custom_id") if is_openai else None))
@@ -54,7 +54,9 @@ def copied_fields(fields: dict[str, Any]) -> dict[str, Any]:
         raise ValueError("id must be a string or a number")
     copied = {} if label is None else {"id": label}
     for name, value in _outside_request(fields).items():
-        if name not in KNOWN:
+        if name in unused_names:
+            copied[name] = value
+        elif name not in KNOWN:
             while name in RESULT_FIELDS or name in copied:
                 name = f"input_{name}"
             copied[name] = value

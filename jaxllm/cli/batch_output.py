@@ -14,9 +14,12 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from jaxllm.cli.batch_identity import Identity
-from jaxllm.cli.console import write_json
+from jaxllm.cli.console import as_record, write_json
+from jaxllm.engine.results import Generation
 
-VERSION = 2
+VERSION = 3
+# What version 3 added to results and to settings. In an earlier file, columns with these names are the user's own.
+NEW_NAMES = ("reasoning", "reasoning_tokens", "stop_string", "regex", "grammar")
 SEED_BITS = 53  # Readers that hold every number as a double keep these exact.
 _OPENING = b'{"line": '  # How every result starts.
 
@@ -33,6 +36,17 @@ class Run:
 
     def row_seed(self, row: int) -> int:
         return int.from_bytes(hashlib.sha256(f"{self.seed} {row}".encode()).digest()[:8]) % 2**SEED_BITS
+
+    @property
+    def unused_names(self) -> tuple[str, ...]:
+        return NEW_NAMES if self.version < 3 else ()
+
+    def record(self, generation: Generation) -> dict[str, Any]:
+        """Before version 3, reasoning was part of the text."""
+        record = {name: value for name, value in as_record(generation).items() if name not in self.unused_names}
+        if self.unused_names and generation.reasoning:
+            record["text"] = f"<think>\n{generation.reasoning}\n</think>\n\n{generation.text}"
+        return record
 
 
 class BatchOutput:
@@ -77,6 +91,8 @@ class BatchOutput:
     def _adopt(self, stored: Run) -> None:
         if stored.version == 1 and not self.rows:  # A file is completed in the version that it was begun in.
             self.run = dataclasses.replace(self.run, options=self._identity.options_v1, version=1, model=None)
+        elif stored.version == 2 and not self.rows:
+            self.run = dataclasses.replace(self.run, version=2)
         if stored.input != self.run.input:
             raise _MismatchError("holds the results of a different input; resume with that one")
         if stored.model != self.run.model:

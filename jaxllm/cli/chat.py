@@ -1,82 +1,71 @@
 """`jaxllm chat`."""
 
 import contextlib
-import functools
-import importlib
 import re
 import sys
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
-import jaxllm
-from jaxllm.cli.console import complain, note, show
+from jaxllm.cli.console import complain, describe, note
 from jaxllm.cli.options import Loading, Settings, System, with_draft_model
 from jaxllm.cli.prompts import Framing
-from jaxllm.cli.replies import follow
 
 if TYPE_CHECKING:
-    from jaxllm import Chat
+    from jaxllm.cli.chat_session import Session
 
-HELP = "/undo drops the last turn, /reset all of them, and /exit or Ctrl-D leaves. End a line with \\ to add another."
+_COMMAND = re.compile(r"/(?P<name>[\w?-]*)(?:[ \t]+(?P<argument>.*))?")  # One line, and not a path such as /usr/bin.
 
 
 def chat(*, system: System = None, loading: Loading, flags: Settings) -> None:
     """Talk with a model."""
     settings = flags.given()
     model = loading.load()
-    framing, interactive = Framing(system=system), sys.stdin.isatty()
-    framing.check(model)
-    settings = with_draft_model(settings, loading)
-    conversation = jaxllm.Chat(model, system)
-    messages, opening = conversation.messages, len(conversation.messages)
-    if not (templated := framing.is_chat(model)):
+    Framing(system=system).check(model)
+    from jaxllm.cli.chat_session import Session
+
+    session, interactive = Session(model, system, with_draft_model(settings, loading)), sys.stdin.isatty()
+    if not session.is_templated:
         complain("warning", "this model has no chat template, so it continues each line by itself")
     if interactive:
-        note(HELP)
-    for text in _turns(interactive):
-        match text.strip():
-            case "/exit" | "/quit":
-                break
-            case "/undo":
-                note("Dropped the last turn." if len(messages) > opening else "There is nothing to undo.")
-                del messages[max(len(messages) - 2, opening) :]
-            case "/reset":
-                note("Dropped every turn.")
-                del messages[opening:]
-            case command if re.fullmatch(r"/\w*", command):
-                note(HELP)
-            case "":
-                pass
-            case _:
-                try:
-                    _answer(conversation, templated, text, settings)
-                except (KeyboardInterrupt, ValueError) as error:
-                    if not interactive:  # A script's later turns would rest on one that never happened.
-                        raise
-                    note(f"That turn is left out: {str(error) or 'interrupted'}.")
+        note("/help lists the commands, and /exit or Ctrl-D leaves.")
+    for text in _inputs(_line_editor() if interactive else lambda _: input(), interactive):
+        if text.strip() in ("/exit", "/quit"):
+            break
+        try:
+            _take(session, text)
+        except (KeyboardInterrupt, ValueError, OSError) as error:
+            # A script's later turns would rest on one that never happened.
+            if not interactive or isinstance(error, BrokenPipeError):
+                raise
+            outcome = "Nothing has changed" if _COMMAND.fullmatch(text.strip()) else "That turn is left out"
+            note(f"{outcome}: {describe(error) or 'interrupted'}.")
 
 
-def _turns(interactive: bool) -> Iterator[str]:
-    if interactive:
-        with contextlib.suppress(ImportError):
-            importlib.import_module("readline")  # Gives `input` line editing and a history.
+def _take(session: "Session", text: str) -> None:
+    if command := _COMMAND.fullmatch(text.strip()):
+        session.run_command(command["name"], command["argument"] or "")
+    elif text.strip():
+        session.answer(re.sub(r"^/(?=/\w)", "", text))
+
+
+def _line_editor() -> Callable[[str], str]:
+    """It keeps a history, and takes a paste whole, so that a newline in one sends nothing."""
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.output import create_output
+
+    return PromptSession(output=create_output(always_prefer_tty=True)).prompt
+
+
+def _inputs(read_line: Callable[[str], str], interactive: bool) -> Iterator[str]:
     with contextlib.suppress(EOFError):
         while True:
-            text = input(">>> " * interactive)
-            while text.endswith("\\"):
-                text = f"{text[:-1]}\n{input('... ' * interactive)}"
-            yield text
-    if interactive:
-        show("\n")
-
-
-def _answer(conversation: "Chat", templated: bool, text: str, settings: dict[str, Any]) -> None:
-    send = conversation.send if templated else functools.partial(jaxllm.generate, conversation.model)
-    stream = conversation.stream if templated else functools.partial(jaxllm.stream, conversation.model)
-    if (conversation.model.defaults | settings).get("num_beams", 1) > 1:
-        reply = send(text, **settings)
-        show(f"{reply.text}\n")
-    else:
-        reply, _ = follow(stream(text, **settings))
-    if reply.finish_reason == "length":
-        note("(length limit reached)")
+            try:
+                text = read_line(">>> ")
+                while text.endswith("\\"):
+                    text = f"{text[:-1]}\n{read_line('... ')}"
+            except KeyboardInterrupt:
+                if not interactive:
+                    raise
+                note("The conversation is kept. /exit or Ctrl-D leaves.")
+            else:
+                yield text

@@ -84,6 +84,10 @@ def note(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
 
 
+def describe(error: BaseException) -> str:
+    return f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
+
+
 def complain(kind: str, problem: object) -> None:
     note(f"jaxllm: {kind}: {' '.join(line.strip() for line in str(problem).splitlines())}")
 

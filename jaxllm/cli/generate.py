@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import jaxllm
+from jaxllm.cli import compiling
 from jaxllm.cli.console import STDIN, as_record, counted, note, read_piped, read_text, show, write_json
 from jaxllm.cli.options import AllSettings, AsJson, Loading, with_draft_model
 from jaxllm.cli.prompts import Framing
-from jaxllm.cli.replies import Stopwatch, follow
+from jaxllm.cli.replies import Stopwatch, cut_off, follow, show_reasoning
 
 if TYPE_CHECKING:
     from jaxllm import Generation, Model
@@ -52,8 +53,8 @@ def generate(
     for result in results if as_json else ():
         write_json(as_record(result))
     tokens = sum(len(result.tokens) for result in results)
-    cut = " (length limit reached)" * any(result.finish_reason == "length" for result in results)
-    note(f"{counted(tokens, 'token')}{cut}, {speed}")
+    count = f"{counted(tokens, 'token')} {cut_off(results)}".rstrip()
+    note(f"{count}, {speed}")
     return 0
 
 
@@ -82,8 +83,9 @@ def _streamed(model: "Model", prompt: Any, settings: dict[str, Any], shown: bool
 
 
 def _all_at_once(model: "Model", prompt: Any, settings: dict[str, Any], shown: bool) -> "tuple[list[Generation], str]":
-    with (stopwatch := Stopwatch()).running():
+    with compiling.noticing(), (stopwatch := Stopwatch()).running():
         results = jaxllm.generate(model, [prompt], **settings)
     if shown:
+        show_reasoning(f"{results[0].reasoning}\n\n" if results[0].reasoning else "")
         show(f"{results[0].text}\n")
     return results, f"{sum(len(result.tokens) for result in results) / stopwatch.seconds:,.1f} tokens/s with prefill"

@@ -7,7 +7,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 import jaxllm
-from jaxllm.cli import compile_cache
+from jaxllm.cli import compile_cache, compiling
 
 if TYPE_CHECKING:
     from jaxllm import Model
@@ -21,7 +21,8 @@ def set_environment() -> None:
 def load(source: str, **options: Any) -> "Model":
     """`jaxllm.load`, after a quicker import."""
     _import_for_good("jaxllm.api")
-    return jaxllm.load(source, **options)
+    with compiling.noticing():
+        return jaxllm.load(source, **options)
 
 
 def _import_for_good(module: str) -> None:

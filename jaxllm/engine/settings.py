@@ -94,7 +94,12 @@ def prepare(model: Model, prompt: Any, scored: bool = False, /, **given: Any) ->
             request.answer_budget = budget if defaults.keys() & {"max_new_tokens", "max_length"} else math.inf
         request.messages_end = ends[index // copies]
         request.scored_from = 1 if scored else None
-        requests.append(_equipped(request, model, settings))
+        request.wants_logprobs = bool(settings["logprobs"] or settings["top_logprobs"])
+        request.top_logprobs = settings["top_logprobs"]
+        request.drafter = _drafter(model, settings.get("draft"))
+        if request.budget == 0 and not scored:
+            request.finish("length")
+        requests.append(request)
     for first in range(0, count, copies) if settings["num_beams"] > 1 else ():
         Search(requests[first : first + copies], settings["num_beams"], settings["length_penalty"])
     return Job(requests, single and copies == 1)
@@ -151,14 +156,6 @@ def _seeds(model: Model, seed: Any, prompts: int, copies: int) -> np.ndarray:
     if None in seeds and model.backend.mesh and model.backend.mesh.is_multi_process:
         words = multihost_utils.broadcast_one_to_all(words)
     return np.asarray(words)
-
-
-def _equipped(request: Request, model: Model, settings: dict[str, Any]) -> Request:
-    request.wants_logprobs = bool(settings["logprobs"] or settings["top_logprobs"])
-    request.top_logprobs, request.drafter = settings["top_logprobs"], _drafter(model, settings.get("draft"))
-    if request.budget == 0 and request.scored_from is None:
-        request.finish("length")
-    return request
 
 
 def _drafter(model: Model, draft: Any) -> Drafts | None:
