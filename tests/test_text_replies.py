@@ -506,6 +506,11 @@ def test_earlier_reasoning_reaches_each_template(key):
     assert rendered(harmony, calling("a", **message), reasoning_effort="none") == "Hm.\nYes.||low"
 
 
+def test_a_refusal_is_text():
+    message = {"role": "assistant", "content": [{"type": "refusal", "refusal": "No."}]}
+    assert rendered("{{ messages[0].content }}", message) == "No."
+
+
 def test_a_template_that_writes_no_calls_gets_them_as_text():
     template = "{# <|tool_call_start|> #}{{ messages[0].content }}"
     assert rendered(template, calling("a", "b")) == "<|tool_call_start|>[f(a=1), f(a=1)]<|tool_call_end|>"

@@ -16,6 +16,7 @@ from jaxllm.cli.options import Loading, with_draft_model
 from jaxllm.cli.prompts import Framing
 from jaxllm.cli.replies import Stopwatch
 from jaxllm.engine.model import Model
+from jaxllm.engine.prompts import template_arguments
 from jaxllm.engine.settings import Job, prepare
 
 SHOWN_ERRORS = 10
@@ -58,6 +59,7 @@ def run_batch(
         framing.check(model)
         settings = with_draft_model(settings, loading)
         # A mistake in the flags is one error, and not one for each row.
+        template_arguments(settings)
         prepare(model, [0], **settings | dict.fromkeys(CHAT_SETTINGS))
         left = (line for line in lines if not results.has_line[line.number])
         rows = (_prepared(line, model, framing, settings, results.run) for line in left)

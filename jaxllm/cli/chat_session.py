@@ -1,12 +1,11 @@
 """A conversation at the terminal: its turns, its settings, and the commands that change them."""
 
 import bisect
-import dataclasses
 import functools
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 import jaxllm
 from jaxllm.cli import compiling
@@ -29,7 +28,7 @@ HELP = """\
 /exit             Leave, as Ctrl-D does.
 End a line with \\ to add another. Start a message with // to send one /."""
 # A draft changes no reply, and may name a model, which no file should get to load.
-SETTING_TYPES = {field.name: field.type for field in dataclasses.fields(Settings) if field.name != "draft"}
+SETTING_TYPES = {name: kind for name, kind in get_type_hints(Settings).items() if name != "draft"}
 
 
 class Session:
@@ -170,7 +169,7 @@ def _check_name(name: str) -> None:
 
 def _parsed_setting(name: str, text: str) -> dict[str, Any]:
     """As the flag of that name would be read. `stop` is one string, or a JSON list of them."""
-    is_text = SETTING_TYPES[name].__origin__ == str | None
+    is_text = SETTING_TYPES[name] == str | None
     if name == "stop" and not text.startswith('["'):
         return {name: [text]}
     value: Any = (

@@ -34,8 +34,10 @@ def _checked_message(message: Mapping[str, Any], name: str) -> dict[str, Any]:
         raise ValueError(f'{name} has no content; write it as {{"role": "user", "content": "..."}}')
     checked = {key: value for key, value in message.items() if value is not None}
     content = checked.setdefault("content", "")
-    if isinstance(content, list | tuple) and all(map(_is_text_part, content)):
-        checked["content"] = list(content) if len(content) > 1 else text_of(content)
+    if isinstance(content, list | tuple):
+        content = [_refusal_as_text(part) for part in content]
+    if isinstance(content, list) and all(map(_is_text_part, content)):
+        checked["content"] = content if len(content) > 1 else text_of(content)
     elif not isinstance(content, str):
         raise ValueError(f'{name} has content that is not text; give a string or {{"type": "text", "text": ...}} parts')
     if reasoning := [checked[field] for field in REASONING_FIELDS if field in checked]:  # Each template reads one.
@@ -52,6 +54,12 @@ def _checked_message(message: Mapping[str, Any], name: str) -> dict[str, Any]:
 def text_of(content: str | Sequence[Mapping[str, Any]]) -> str:
     """A message's content as one string. Parts are separate texts, so a newline keeps them apart."""
     return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+
+
+def _refusal_as_text(part: Any) -> Any:
+    """OpenAI's clients send back what an assistant declined with as a part of its own kind."""
+    is_refusal = isinstance(part, Mapping) and part.get("type") == "refusal"
+    return {"type": "text", "text": part.get("refusal")} if is_refusal else part
 
 
 def _is_text_part(part: Any) -> bool:
