@@ -506,6 +506,11 @@ def test_earlier_reasoning_reaches_each_template(key):
     assert rendered(harmony, calling("a", **message), reasoning_effort="none") == "Hm.\nYes.||low"
 
 
+def test_smollm3_gets_the_tools_under_its_own_name():
+    template = "{% for tool in xml_tools %}{{ tool.function.name }};{% endfor %}"
+    assert rendered(template, {"role": "user", "content": "Hi"}, tools=TOOLS) == "weather;weather_now;"
+
+
 def test_a_refusal_is_text():
     message = {"role": "assistant", "content": [{"type": "refusal", "refusal": "No."}]}
     assert rendered("{{ messages[0].content }}", message) == "No."

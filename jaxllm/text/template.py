@@ -50,7 +50,8 @@ def render(template: str, variables: dict[str, Any], continue_final_message: boo
         field = "content" if continue_final_message is True else continue_final_message
         messages = [*messages[:-1], _with_suffix(messages[-1], field, f"{end_tag} ")]
     variables = variables | {"messages": messages}
-    ran, text = sandbox.run(template, variables)
+    other_names = {"xml_tools": tools} if tools and "xml_tools" in template else {}  # SmolLM3's reads only this one.
+    ran, text = sandbox.run(template, other_names | variables)
     if not ran:
         raise ValueError(f"the model's chat template failed on these messages: {text.replace(end_tag, '')}")
     if tools and sandbox.run(template, variables | {"tools": None}) == (ran, text):
