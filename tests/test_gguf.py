@@ -19,6 +19,7 @@ from jaxllm.weights.quantized import Quantized
 
 FIXTURES = Path(__file__).parent / "fixtures/gguf"
 IDS = json.loads((FIXTURES / "ids.json").read_text())
+CUTS = json.loads((FIXTURES / "pre_tokenizers.json").read_text())
 LOGPROBS = dict(np.load(FIXTURES / "logprobs.npz"))
 FLOAT32 = [name for name in IDS["files"] if "-" not in name]
 ROUNDED = [name for name in IDS["files"] if "-" in name]
@@ -80,6 +81,8 @@ def test_blocks_keep_their_values_and_their_size(name, tmp_path, monkeypatch):
     monkeypatch.setattr(blocks, "BATCH", 2048)  # Several batches, the last one short.
     kind, shape = gguf.GGMLQuantizationType[name], (2, 5, 512)
     stored = np.random.default_rng(0).integers(0, 256, gguf.quant_shape_to_byte_shape(shape, kind), np.uint8)
+    if name == "MXFP4":  # Exponents whose products are normal floats.
+        stored[..., ::17] = stored[..., ::17] // 2 + 64
     stored.tofile(tmp_path / "tensor")
     with np.errstate(invalid="ignore"):  # Random bytes make a few scales infinite.
         expected = gguf.dequantize(stored, kind)
@@ -133,13 +136,13 @@ def test_token_ids_match_llama_cpp(name):
 
 @pytest.mark.parametrize("name", PRE_TOKENIZERS)
 def test_each_pre_tokenizer_cuts_as_llama_cpp_does(name):
-    metadata = read_header(FIXTURES / "llama.gguf").metadata | {"tokenizer.ggml.pre": name}
+    metadata = read_header(FIXTURES / "vocabulary.gguf").metadata | {"tokenizer.ggml.pre": name}
     tokenizer = read_tokenizer(Header(metadata, {}))
-    assert [tokenizer.encode(text) for text in IDS["texts"]] == IDS["pre_tokenizers"][name]
+    assert [tokenizer.encode(text) for text in CUTS["texts"]] == CUTS["ids"][name]
 
 
 def test_the_texts_tell_the_pre_tokenizers_apart():
-    cuts = {name: str([ids[ids[0] == 1 :] for ids in texts]) for name, texts in IDS["pre_tokenizers"].items()}
+    cuts = {name: str([ids[ids[0] == 1 :] for ids in texts]) for name, texts in CUTS["ids"].items()}
     assert len(set(cuts.values())) == len(set(PRE_TOKENIZERS.values()))
 
 

@@ -11,6 +11,7 @@ import pytest
 
 from jaxllm.formats.families import parse_config
 from jaxllm.formats.gguf import open_gguf
+from jaxllm.formats.gguf.blocks import read_floats
 from jaxllm.formats.gguf.header import read_header
 from jaxllm.model.params import specs
 
@@ -18,15 +19,17 @@ FIXTURES = Path(__file__).parent / "fixtures/gguf"
 
 
 def rewrite(folder, name, changes=None, tensors=None, **options):
-    """A copy of a float32 fixture, written by the gguf package. None removes a key or a tensor."""
+    """A float32 copy of a fixture, written by the gguf package. None removes a key or a tensor."""
     header = read_header(FIXTURES / f"{name}.gguf")
     metadata = header.metadata | (changes or {})
-    arrays = {key: tensor.map().view(np.float32).reshape(tensor.shape) for key, tensor in header.tensors.items()}
+    arrays = {key: read_floats(tensor) for key, tensor in header.tensors.items()}
     writer = gguf.GGUFWriter(folder / "model.gguf", metadata.pop("general.architecture"), **options)
     if "general.alignment" in metadata:
         writer.add_custom_alignment(metadata.pop("general.alignment"))
     for key, value in metadata.items():
-        if value is not None:
+        if key.endswith("layer_multipliers") and isinstance(value, list) and type(value[0]) is int:
+            writer.add_key_value(key, value, gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64)
+        elif value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for key, array in (arrays | (tensors or {})).items():
         if array is not None:
@@ -161,7 +164,7 @@ def test_llama_3_scaling_survives_in_the_config_for_transformers():
         ({"tokenizer.ggml.tokens": ["a", "a"]}, {}, "one token twice"),
         ({"llama.block_count": None}, {}, "lacks llama.block_count"),
         ({"llama.attention.head_count": [8, 4]}, {}, "head_count should be one int"),
-        ({"llama.expert_count": 8}, {}, "expert_count' is 8, which is not supported"),
+        ({"llama.expert_used_count": 8}, {}, "expert_used_count' is 8, which is not supported"),
         ({"llama.attention.causal": False}, {}, "causal' is False"),
         ({"llama.attention.scale": 0.5}, {}, "attention.scale' is 0.5"),
         ({"llama.a_key_from_the_future": 1}, {}, "a_key_from_the_future"),

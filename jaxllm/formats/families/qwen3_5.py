@@ -60,7 +60,7 @@ def hybrid_config(
     return with_mixers(config, mixer)
 
 
-def _query_and_gate(layer: LayerConfig) -> tuple[int, int]:
+def query_and_gate(layer: LayerConfig) -> tuple[int, int]:
     head_dim = getattr(layer.mixer, "attention", layer.mixer).head_dim  # pyright: ignore[reportAttributeAccessIssue]
     return head_dim, head_dim
 
@@ -73,7 +73,7 @@ def _by_key_head(layer: LayerConfig) -> tuple[int, ...]:
     return mixer.key_dim, mixer.key_dim, values, values
 
 
-def _value_heads_by_key_head(layer: LayerConfig) -> tuple[int, int]:
+def value_heads_by_key_head(layer: LayerConfig) -> tuple[int, int]:
     mixer = layer.mixer
     assert isinstance(mixer, GatedDelta)
     return (mixer.value_heads // mixer.key_heads,) * 2  # pyright: ignore[reportReturnType]
@@ -95,7 +95,7 @@ HYBRID_DEFAULTS = {
 _DELTA = "layers.{layer}.linear_attn."
 HYBRID_NAMES = {
     **NAMES,
-    **dict.fromkeys(["q", "attention_gate"], Module(NAMES["q"], turns=_query_and_gate)),
+    **dict.fromkeys(["q", "attention_gate"], Module(NAMES["q"], turns=query_and_gate)),
     **in_layer(
         "linear_attn.",
         mixer_in="in_proj_qkv",
@@ -131,6 +131,6 @@ QWEN3_NEXT = Family(
     lambda fields: hybrid_config(fields, experts.QWEN3_NEXT.experts(fields)),
     {**HYBRID_NAMES, **experts.QWEN3_NEXT.names}
     | dict.fromkeys(["mixer_in", "mixer_gate"], Module(_DELTA + "in_proj_qkvz", turns=_by_key_head))
-    | dict.fromkeys(["strength", "time_step"], Module(_DELTA + "in_proj_ba", turns=_value_heads_by_key_head)),
+    | dict.fromkeys(["strength", "time_step"], Module(_DELTA + "in_proj_ba", turns=value_heads_by_key_head)),
     unused=prediction_head,
 )

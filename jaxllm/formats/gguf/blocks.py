@@ -9,27 +9,39 @@ from typing import Any
 import gguf
 import jax
 import numpy as np
-from jaxtyping import Float, UInt8
+from jaxtyping import Float, Int, UInt8
 
 from jaxllm.formats.checkpoint import FLOATS
 from jaxllm.formats.gguf.header import Tensor
+from jaxllm.formats.tables import MappedFile
+from jaxllm.weights.mxfp4 import from_mxfp4
 from jaxllm.weights.quantized import Quantized
+from jaxllm.weights.table import Table
 
 Bytes = UInt8[np.ndarray, "blocks ..."]
+Rows = Int[np.ndarray, " rows"]
 Parts = dict[str, Any]  # The fields of a `Quantized` that has one block in each row.
 
 BATCH = 2**20  # Weights converted at a time, so that temporaries stay small.
 
 
-def read_quantized(tensor: Tensor) -> Quantized:
-    convert, size = CONVERTERS[tensor.kind.name], gguf.GGML_QUANT_SIZES[tensor.kind][1]
-    return _by_batches(tensor, lambda data: Quantized(**convert(data.reshape(-1, size))))
+def read_quantized(tensor: Tensor, outputs: Rows | None = None) -> Quantized:
+    """`outputs` picks rows of a matrix, or of each matrix in a stack."""
+    return _by_batches(tensor, outputs, partial(_to_quantized, tensor))
 
 
-def read_floats(tensor: Tensor) -> Float[np.ndarray, "..."]:
-    if tensor.kind.name in FLOATS:
+def read_floats(tensor: Tensor, outputs: Rows | None = None) -> Float[np.ndarray, "..."]:
+    if tensor.kind.name in FLOATS and outputs is None:
         return tensor.map().view(FLOATS[tensor.kind.name]).reshape(tensor.shape)
-    return _by_batches(tensor, lambda data: gguf.dequantize(data, tensor.kind))
+    return _by_batches(tensor, outputs, partial(_to_floats, tensor))
+
+
+def read_table(tensor: Tensor) -> Table:
+    """It stays in the file, and only the rows that are looked up are converted."""
+    rows, inputs = tensor.shape
+    stored = MappedFile(tensor.path).rows(tensor.offset, (rows, tensor.nbytes // rows), np.uint8)
+    convert = _to_quantized if tensor.kind.name in CONVERTERS else _to_floats
+    return Table((rows, inputs), lambda ids: convert(tensor, stored[ids]), stored.identity)
 
 
 def decodable(kind: gguf.GGMLQuantizationType) -> bool:
@@ -40,17 +52,32 @@ def decodable(kind: gguf.GGMLQuantizationType) -> bool:
     return True
 
 
-def _by_batches(tensor: Tensor, convert: Callable[[Bytes], Any]) -> Any:
+def _to_quantized(tensor: Tensor, rows: UInt8[np.ndarray, "rows bytes"]) -> Quantized:
+    blocks = rows.reshape(-1, gguf.GGML_QUANT_SIZES[tensor.kind][1])
+    return jax.tree.map(lambda part: part.reshape(len(rows), -1), Quantized(**CONVERTERS[tensor.kind.name](blocks)))
+
+
+def _to_floats(tensor: Tensor, rows: UInt8[np.ndarray, "rows bytes"]) -> Float[np.ndarray, "rows inputs"]:
+    return rows.view(FLOATS[tensor.kind.name]) if tensor.kind.name in FLOATS else gguf.dequantize(rows, tensor.kind)
+
+
+def _by_batches(tensor: Tensor, outputs: Rows | None, convert: Callable[[Bytes], Any]) -> Any:
     *outer, inputs = tensor.shape
-    rows, step = math.prod(outer), max(1, BATCH // inputs)
-    matrix = replace(tensor, shape=(rows, inputs))
-    first, tree = jax.tree.flatten(convert(matrix.part(0, 1).map()))
-    wholes = [np.empty((rows, part.size), part.dtype) for part in first]
-    for start in range(0, rows, step):
-        parts = jax.tree.leaves(convert(matrix.part(start, min(step, rows - start)).map()))
-        for whole, part in zip(wholes, parts, strict=True):
-            whole[start : start + step].reshape(part.shape)[...] = part
-    return tree.unflatten(whole.reshape(*outer, -1) for whole in wholes)
+    matrix = replace(tensor, shape=(math.prod(outer), inputs))
+    picked = np.arange(matrix.shape[0]).reshape(outer)[..., slice(None) if outputs is None else outputs]
+
+    def converted(rows: Rows) -> Any:
+        span = matrix.part(int(rows.min()), int(np.ptp(rows)) + 1)
+        stored = span.map().reshape(span.shape[0], -1)
+        return convert(stored if outputs is None else stored[rows - rows.min()])
+
+    rows, step = picked.ravel(), max(1, BATCH // inputs)
+    first, tree = jax.tree.flatten(converted(rows[:1]))
+    wholes = [np.empty((len(rows), part.size), part.dtype) for part in first]
+    for start in range(0, len(rows), step):
+        for whole, part in zip(wholes, jax.tree.leaves(converted(rows[start : start + step])), strict=True):
+            whole[start : start + step] = part
+    return tree.unflatten(whole.reshape(*picked.shape, -1) for whole in wholes)
 
 
 def _half(blocks: Bytes, at: int) -> Float[np.ndarray, "blocks 1"]:
@@ -89,6 +116,11 @@ def _q6_k(blocks: Bytes) -> Parts:
     return dict(codes=codes, scales=_half(blocks, 208), group_scales=blocks[:, 192:208].view(np.int8), bits=6, zero=32)
 
 
+def _mxfp4(blocks: Bytes) -> Parts:
+    """An exponent, then nibbles."""
+    return vars(from_mxfp4(blocks[:, None, 1:], blocks[:, :1], adjacent=False))
+
+
 def _fields(packed: Bytes, width: int) -> Bytes:
     """`[rows, bytes]` to `[rows, fields, bytes]`: the lowest field of every byte, then the next."""
     words = np.ascontiguousarray(packed).view(np.uint32)  # NumPy shifts words as fast as bytes.
@@ -112,4 +144,5 @@ CONVERTERS: dict[str, Callable[[Bytes], Parts]] = {
     "Q4_K": partial(_k_block, bits=4),
     "Q5_K": partial(_k_block, bits=5),
     "Q6_K": _q6_k,
+    "MXFP4": _mxfp4,
 }

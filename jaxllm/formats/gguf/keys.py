@@ -1,42 +1,17 @@
 """Every metadata key that can bear on a result is applied, known to be harmless, or refused.
 
-A key that is in none of these tables is refused too: a later llama.cpp may have given it a meaning.
+A key that is none of these is refused too: a later llama.cpp may have given it a meaning.
 """
 
-from typing import Any
+from typing import Any, NoReturn
 
-from jaxllm.formats.gguf.header import Header
+import numpy as np
 
-# The keys under the architecture's name, such as `llama.block_count`.
-_SIZES = {"block_count", "context_length", "embedding_length", "feed_forward_length", "attention.head_count"}
-_ROTARY = _SIZES | {
-    "attention.head_count_kv",
-    "attention.key_length",
-    "attention.layer_norm_rms_epsilon",
-    "rope.dimension_count",
-    "rope.freq_base",
-    "rope.scale_linear",
-    "rope.scaling.type",
-    "rope.scaling.factor",
-    "rope.scaling.original_context_length",
-    "rope.scaling.yarn_beta_fast",
-    "rope.scaling.yarn_beta_slow",
-    "rope.scaling.yarn_truncate",
-}
-_ONE_ROPE = _ROTARY | {"rope.scaling.attn_factor"}
-_WINDOWS = {"attention.sliding_window", "attention.sliding_window_pattern", "final_logit_softcapping"}
-APPLIED = {
-    "llama": _ONE_ROPE,
-    "qwen2": _ONE_ROPE,
-    "qwen3": _ONE_ROPE,
-    "qwen3moe": _ONE_ROPE | {"expert_count", "expert_used_count", "expert_feed_forward_length"},
-    "gemma": _ONE_ROPE,
-    "gemma2": _ONE_ROPE | _WINDOWS | {"attn_logit_softcapping"},
-    "gemma3": _ROTARY | _WINDOWS | {"rope.freq_base_swa"},
-    "phi3": _ONE_ROPE | {"attention.sliding_window"},
-    "gpt2": _SIZES | {"attention.layer_norm_epsilon"},
-}
-# Harmless in an architecture that does not apply them.
+from jaxllm.formats.fields import MAX_LAYERS
+from jaxllm.formats.gguf.header import REQUIRED, Header
+
+# The keys under the architecture's name, such as `llama.block_count`, are applied if its table reads them.
+# These are harmless where it does not.
 HARMLESS = {
     # They repeat what the tensors' shapes say, and those are checked.
     "vocab_size",
@@ -97,10 +72,67 @@ SAMPLING_HARMLESS = {"mirostat_tau", "mirostat_eta", "xtc_threshold"}  # Of samp
 SAMPLING_NEUTRAL = {"mirostat": (0,), "xtc_probability": (0,)}
 
 
-def check_keys(header: Header, architecture: str) -> None:
+class Keys:
+    """The keys under the file's architecture. It records those that are read, so that the others can be refused."""
+
+    def __init__(self, header: Header) -> None:
+        self.header = header
+        self.architecture = header.get("general.architecture", str)
+        self.applied: set[str] = set()
+        self.blocks = self.get("block_count", int)
+        if not 0 < self.blocks <= MAX_LAYERS:
+            self.refuse("block_count")
+        self.layers = self.blocks
+
+    def skip_prediction_heads(self) -> None:
+        """They are stored as the last blocks."""
+        heads = self.get("nextn_predict_layers", int, 0)
+        if not 0 <= heads < self.blocks:
+            self.refuse("nextn_predict_layers")
+        self.layers = self.blocks - heads
+
+    def get(self, key: str, kind: type, default: Any = REQUIRED) -> Any:
+        value = self.header.get(self._apply(key), kind, default)
+        if type(value) is float and abs(value) < 1e38:
+            return float(str(np.float32(value)))  # The 1e-06 that was stored as a float32, and not 9.999e-07.
+        return value
+
+    def items(self, key: str, kind: type, default: Any = REQUIRED) -> Any:
+        return self.header.items(self._apply(key), kind, default)
+
+    def by_layer(self, key: str, kind: type, default: Any = REQUIRED) -> list[Any]:
+        """The file has one value for all blocks, or one for each."""
+        if not self.is_list(key):
+            return [self.get(key, kind, default)] * self.layers
+        values = self.items(key, kind)
+        if len(values) != self.blocks:
+            self.refuse(key)
+        return values[: self.layers]
+
+    def require(self, key: str, value: Any) -> None:
+        """The key is absent, or has this value."""
+        if self.get(key, type(value), value) != value:
+            self.refuse(key)
+
+    def is_list(self, key: str) -> bool:
+        return isinstance(self.header.metadata.get(f"{self.architecture}.{key}"), list)
+
+    def has_tensor(self, ending: str) -> bool:
+        return any(name.endswith(ending) for name in self.header.tensors)
+
+    def refuse(self, key: str) -> NoReturn:
+        _refuse(self.header, f"{self.architecture}.{key}")
+
+    def _apply(self, key: str) -> str:
+        self.applied.add(key)
+        return f"{self.architecture}.{key}"
+
+
+def check_keys(keys: Keys, harmless: frozenset[str]) -> None:
     """The other keys under `general`, and those under `split` or `quantize`, say where the file came from."""
+    header = keys.header
     token_names = {key.removeprefix("tokenizer.ggml.") for key in header.metadata if key.endswith("_token_id")}
-    _check(header, f"{architecture}.", APPLIED[architecture] | HARMLESS, NEUTRAL)
+    _check(header, f"{keys.architecture}.", keys.applied | HARMLESS | harmless, NEUTRAL)
     _check(header, "tokenizer.ggml.", TOKENIZER_APPLIED | TOKENIZER_HARMLESS | token_names, TOKENIZER_NEUTRAL)
     _check(header, "general.sampling.", SAMPLING_APPLIED | SAMPLING_HARMLESS, SAMPLING_NEUTRAL)
     _check(header, "prism.", set(), {})  # Weights that are stored rotated.
@@ -110,4 +142,9 @@ def _check(header: Header, prefix: str, accepted: set[str], neutral: dict[str, t
     for key, value in header.metadata.items():
         name = key.removeprefix(prefix)
         if key.startswith(prefix) and name not in accepted and value not in neutral.get(name, ()):
-            raise ValueError(f"its key {key!r:.80} is {value!r:.40}, which is not supported; use a file without it")
+            _refuse(header, key)
+
+
+def _refuse(header: Header, key: str) -> NoReturn:
+    value = header.metadata.get(key)
+    raise ValueError(f"its key {key!r:.80} is {value!r:.40}, which is not supported; use a file without it")

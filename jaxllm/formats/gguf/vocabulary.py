@@ -6,28 +6,39 @@ from typing import Any
 from gguf import TokenType
 
 from jaxllm.formats.gguf.header import Header
-from jaxllm.text.split_patterns import GPT2, GPT4O, LLAMA3, QWEN2, TEKKEN
+from jaxllm.text.split_patterns import DEEPSEEK_V3, GPT2, GPT4O, LLAMA3, QWEN2, QWEN3_5, TEKKEN
 from jaxllm.text.tokenizer import Tokenizer
 
 # The patterns that cut a text, in turn, before byte pairs are merged.
 PRE_TOKENIZERS = {
     **dict.fromkeys(("gpt-2", "phi-2", "olmo", "mpt"), (GPT2,)),
     **dict.fromkeys(("smollm", "starcoder", "refact", "codeshell", "command-r"), (r"\p{N}", GPT2)),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "dbrx", "smaug-bpe"), (LLAMA3,)),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "dbrx", "smaug-bpe", "lfm2", "glm4"), (LLAMA3,)),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen", "stablelm2"), (QWEN2,)),
     **dict.fromkeys(("tekken", "pixtral"), (TEKKEN,)),
     "gpt-4o": (GPT4O,),
+    "qwen35": (QWEN3_5,),
+    "deepseek-v3": DEEPSEEK_V3,
     "deepseek-coder": (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}"),
 }
-# These take a word that is a token as it is, without merging. They also start with BOS unless the file says not to.
-WHOLE_WORDS = ("llama-bpe", "llama3", "llama-v3", "tekken", "pixtral")
-COMPOSED = ("qwen2", "deepseek-r1-qwen")  # Trained on text in NFC.
+WITH_BOS = ("llama-bpe", "llama3", "llama-v3", "tekken", "pixtral", "lfm2")  # Unless the file says otherwise.
+WHOLE_WORDS = (*WITH_BOS, "glm4")  # These take a word that is a token as it is, without merging.
+COMPOSED = ("qwen2", "deepseek-r1-qwen", "qwen35")  # Trained on text in NFC.
 UNNAMED = {"gpt2": "gpt-2", "qwen2": "qwen2"}  # Old files name no pre-tokenizer, but these families have only one.
 
 # A file records one end token where a model may have several, so the others are known by their text.
 END_TOKENS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"}
 END_TOKENS |= {"<end_of_turn>", "<eos>", "<EOT>", "<｜end▁of▁sentence｜>"}
+# These families have end tokens of their own, and each is known by one token that no other has.
+FAMILY_END_TOKENS = {
+    "<|return|>": {"<|return|>", "<|call|>", "<|endoftext|>"},  # gpt-oss, whose <|end|> ends a message inside a reply.
+    "<turn|>": {"<eos>", "<turn|>", "<|tool_response>"},  # Gemma 4
+    "[gMASK]": {"<|endoftext|>", "<|user|>", "<|observation|>"},  # GLM
+}
 CONTROL_TOKENS = END_TOKENS | {"<start_of_turn>", "<|im_start|>"}  # Old files mark some of these as plain text.
+# The converter marks these special tokens of Gemma 4 as plain text, so that llama.cpp prints them.
+CONTROL_TOKENS |= {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'}
+CONTROL_TOKENS |= {"<|tool_response>", "<tool_response|>"}
 PREPEND_SCHEME = "tokenizer.ggml.metaspace.prepend_scheme"
 ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 
@@ -36,7 +47,7 @@ def read_tokenizer(header: Header) -> Tokenizer | None:
     model = header.get("tokenizer.ggml.model", str, "none")
     if model in ("none", "no_vocab"):
         return None
-    if model not in ("gpt2", "llama"):
+    if model not in ("gpt2", "llama", "gemma4"):
         raise ValueError(f"its tokenizer, {model!r:.40}, is not supported; load the model's safetensors instead")
     tokens, types = _tokens(header)
     vocab = {token: index for index, token in enumerate(tokens)}
@@ -45,11 +56,13 @@ def read_tokenizer(header: Header) -> Tokenizer | None:
 
     ids = ({"unknown": 0, "bos": 1, "eos": 2} if model == "llama" else {}) | _named_ids(header, *ROLES)
     settings: dict[str, Any] = {ROLES[role]: tokens[index] for role, index in ids.items() if 0 <= index < len(tokens)}
-    if model == "llama":
-        definition, add_bos = _sentencepiece(header, vocab, types, settings.get("unk_token")), True
-    else:
+    if model == "gpt2":
         definition = _byte_level(header, vocab)
-        add_bos = definition["model"]["ignore_merges"]
+        add_bos = header.get("tokenizer.ggml.pre", str, None) in WITH_BOS
+    else:
+        merges = header.items("tokenizer.ggml.merges", str) if model == "gemma4" else _merges(header, vocab, types)
+        definition = _sentencepiece(header, vocab, merges, settings.get("unk_token"), has_prefix=model == "llama")
+        add_bos = True
     settings["add_bos_token"] = header.get("tokenizer.ggml.add_bos_token", bool, add_bos)
     settings["add_eos_token"] = header.get("tokenizer.ggml.add_eos_token", bool, False)
     settings["chat_template"] = _templates(header)
@@ -62,8 +75,9 @@ def read_tokenizer(header: Header) -> Tokenizer | None:
 
 def end_ids(header: Header) -> list[int]:
     ids = list(_named_ids(header, "eos", "eot", "eom").values())
-    if "tokenizer.ggml.tokens" in header.metadata:
-        ids += [index for index, token in enumerate(header.items("tokenizer.ggml.tokens", str)) if token in END_TOKENS]
+    tokens = header.items("tokenizer.ggml.tokens", str, [])
+    ends = next((own for mark, own in FAMILY_END_TOKENS.items() if mark in tokens), END_TOKENS)
+    ids += [index for index, token in enumerate(tokens) if token in ends]
     return list(dict.fromkeys(ids))
 
 
@@ -130,14 +144,15 @@ def _byte_level(header: Header, vocab: dict[str, int]) -> dict[str, Any]:
     }
 
 
-def _sentencepiece(header: Header, vocab: dict[str, int], types: list[int], unknown: str | None) -> dict[str, Any]:
-    merges = _merges(header, vocab, types)
+def _sentencepiece(
+    header: Header, vocab: dict[str, int], merges: list[Any], unknown: str | None, has_prefix: bool
+) -> dict[str, Any]:
     model = dict(type="BPE", vocab=vocab, merges=merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     # Many files name no scheme. transformers gives those of this architecture "first".
     scheme = header.get(PREPEND_SCHEME, str, "first" if header.get("general.architecture", str) == "llama" else None)
     if scheme not in (None, "first", "always", "never"):
         raise ValueError(f"its {PREPEND_SCHEME} is {scheme!r:.40}, not first, always or never; get a fresh copy")
-    if not header.get("tokenizer.ggml.add_space_prefix", bool, True):
+    if not has_prefix or not header.get("tokenizer.ggml.add_space_prefix", bool, True):
         scheme = "never"
 
     decoders: list[Any] = [dict(type="Replace", pattern={"String": "▁"}, content=" ")]
