@@ -126,7 +126,7 @@ def open_orbax(folder: Path, manifest: Fields) -> Checkpoint:
         if not is_mapped:
             return stored
         identity = b"".join(part.identity() for part in jax.tree.leaves(stored))
-        return Table((spec.shape[0], spec.shape[1]), stored.__getitem__, lambda: identity)
+        return Table(spec.shape, stored.__getitem__, lambda: identity)
 
     tensors = {name: tensor(spec) for name, spec in specs(config).items()}
     defaults, hf_config = check_defaults(manifest.section("defaults")), dict(manifest.section("hf_config")) or None

@@ -45,13 +45,17 @@ def parameters(config: NGrams, declare: Declare) -> Weights:
     if declare.config.vocab >= 2**24:
         raise ValueError("n-grams keep their tokens as float32, which holds ids below 2**24")
     streams, embedding = ("channels", _channels(declare.config)), ("channels", heads * config.head_dim)
+    keys, value = (
+        declare.tensor("ngram_key", streams, embedding),
+        declare.tensor("ngram_value", declare.width, embedding),
+    )
     return Weights(
-        declare.tensor("ngram_table", ("table", config.rows), ("head_dim", config.head_dim)),
-        declare.linear(
-            declare.tensor("ngram_key", streams, embedding), declare.tensor("ngram_value", declare.width, embedding)
-        ),
-        *(declare.norm(f"ngram_{name}_norm", streams) for name in ("query", "key", "convolution")),
-        declare.convolution(config.taps, streams[1], name="ngram_convolution"),
+        table=declare.tensor("ngram_table", ("table", config.rows), ("head_dim", config.head_dim)),
+        keys_and_value=declare.linear(keys, value),
+        query_norm=declare.norm("ngram_query_norm", streams),
+        key_norm=declare.norm("ngram_key_norm", streams),
+        convolution_norm=declare.norm("ngram_convolution_norm", streams),
+        convolution=declare.convolution(config.taps, streams[1], name="ngram_convolution"),
     )
 
 

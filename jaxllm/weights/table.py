@@ -17,7 +17,7 @@ BLOCK_VALUES = 1 << 22  # For reading all of a table.
 class Table:
     """To JAX it has no arrays. So it takes no device memory, and it has no gradient."""
 
-    shape: tuple[int, int]
+    shape: tuple[int, ...]  # Its rows, and the size of each.
     rows: Callable[[Int[np.ndarray, " count"]], Any]  # Gives a NumPy matrix, or a `Quantized` of NumPy arrays.
     identity: Callable[[], bytes]  # Differs for other values, and does not have to read them.
 

@@ -6,7 +6,7 @@ Past the budget, a query reads one key for each block, which limits the speed. W
 import numpy as np
 
 from jaxllm.config import PAGE
-from jaxllm.ops.cpu.kernels.memory import Pointer, Record, Unit, inline, ints, stack, struct_at, symbol
+from jaxllm.ops.cpu.kernels.memory import Float32, Pointer, Record, Unit, inline, ints, stack, struct_at, symbol
 from jaxllm.ops.cpu.kernels.threads import parallel
 from jaxllm.ops.cpu.kernels.transfers import load_first, store_first
 from jaxllm.ops.cpu.kernels.vectors import count_ones, full, mask_bits, total
@@ -78,7 +78,7 @@ def choose() -> Unit:
 
 
 @inline
-def _score(call: Record, q: Pointer, key: Pointer) -> float:
+def _score(call: Record, q: Pointer, key: Pointer) -> Float32:
     score, dim = np.float32(0), call.dim
     for head in range(call.heads):
         sums = full(0, 1)
