@@ -9,6 +9,7 @@ from jaxllm.engine.chat import Chat
 from jaxllm.engine.loading import load, save
 from jaxllm.engine.model import Model
 from jaxllm.engine.results import Generation, Piece, Score
+from jaxllm.formats.families import register_family
 from jaxllm.layers import attention, gated_ffn, rms_norm, rope
 from jaxllm.model.packing import pack
 from jaxllm.model.params import Params, random_params
@@ -42,6 +43,7 @@ __all__ = [
     "pad",
     "prefill",
     "random_params",
+    "register_family",
     "rms_norm",
     "rope",
     "sample",

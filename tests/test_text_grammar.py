@@ -1,5 +1,4 @@
 import json
-import sys
 from pathlib import Path
 
 import jsonschema
@@ -122,9 +121,3 @@ def test_bad_schemas_fail_at_once(schema):
     with pytest.raises(ValueError, match="schema") as caught:
         compiled(BYTES, schema, VOCAB, [1])
     assert "\n" not in str(caught.value)
-
-
-def test_a_missing_extra_gives_the_install_line(monkeypatch):
-    monkeypatch.setitem(sys.modules, "llguidance", None)
-    with pytest.raises(ValueError, match="pip install llguidance"):
-        compiled(BYTES, {}, VOCAB, [1])

@@ -3,7 +3,6 @@
 import functools
 import json
 import re
-import sys
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -312,13 +311,6 @@ def test_only_a_strict_tool_needs_a_schema_that_can_be_enforced():
     assert outcome(Guided(FAMILIES["Hermes"], [tool("weather", parameters, False)]).parts(HERMES)).calls == CALLS[:1]
     with pytest.raises(ValueError, match="'weather' is strict"):
         Guided(FAMILIES["Hermes"], [tool("weather", parameters)])
-
-
-def test_without_llguidance_only_strict_tools_are_refused(monkeypatch):
-    monkeypatch.setitem(sys.modules, "llguidance", None)
-    assert outcome(Guided(FAMILIES["Hermes"], [tool("weather", PLACE, False)]).parts(HERMES)).calls == CALLS[:1]
-    with pytest.raises(ValueError, match="pip install llguidance"):
-        Guided(FAMILIES["Hermes"])
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,10 @@ CHARACTERS_A_TOKEN, ALWAYS_TOKENIZED = 64, 2**20  # Text has about four.
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
+class PromptTooLong(ValueError):
+    """For the context, or for the memory that the cache may take."""
+
+
 def split_prompts(prompt: Any) -> tuple[list[Any], bool]:
     """The prompts, and whether it was a single one. An empty list is no prompts."""
     prompt = _plain(prompt)
@@ -104,7 +108,7 @@ def token_ids(model: Model, prompt: Any, /, **arguments: Any) -> list[int]:
 def check_characters(model: Model, count: int) -> None:
     """Tokenizing takes far more memory than the text, so what cannot fit is refused before that."""
     if count > max(CHARACTERS_A_TOKEN * model.max_context, ALWAYS_TOKENIZED):
-        raise ValueError(
+        raise PromptTooLong(
             f"the prompt has {count:,} characters, but the context holds {model.max_context} tokens; shorten it"
         )
 
@@ -113,9 +117,11 @@ def fitted(model: Model, tokens: list[int]) -> list[int]:
     if not tokens:
         raise ValueError("the prompt is empty once tokenized; give some text")
     if len(tokens) > model.max_context:
-        raise ValueError(f"the prompt has {len(tokens)} tokens, but the context holds {model.max_context}; shorten it")
+        raise PromptTooLong(
+            f"the prompt has {len(tokens)} tokens, but the context holds {model.max_context}; shorten it"
+        )
     if len(tokens) > model.engine.max_computed:
-        raise ValueError(
+        raise PromptTooLong(
             f"the prompt has {len(tokens):,} tokens, but the cache's {model.engine.memory.budget:,} bytes hold "
             f'{model.engine.max_computed:,}; shorten it, or load the model with more max_cache_bytes or kv_cache="int8"'
         )

@@ -5,6 +5,8 @@ import traceback
 from dataclasses import dataclass
 from typing import Any
 
+from jaxllm.engine.prompts import PromptTooLong
+
 log = logging.getLogger("jaxllm.serve")
 
 OPENAI_TYPES = {429: "rate_limit_error", 500: "server_error"}
@@ -46,7 +48,7 @@ class ApiError(Exception):
 
 def bad_request(mistake: ValueError) -> ApiError:
     """For what the library raises while it checks a prompt and its settings."""
-    code = "context_length_exceeded" if "the context holds" in str(mistake) else None
+    code = "context_length_exceeded" if isinstance(mistake, PromptTooLong) else None
     return ApiError(400, str(mistake), code=code)
 
 

@@ -185,9 +185,6 @@ def _vocabulary(tokenizer: Tokenizer) -> Any:
 
 
 def _llguidance() -> ModuleType:
-    try:
-        import llguidance
-    except ImportError as error:
-        cause = "constrained replies and strict tools need the json extra"
-        raise ValueError(f"{cause}; install it with: pip install llguidance") from error
+    import llguidance  # Most runs never need it.
+
     return llguidance

@@ -5,7 +5,6 @@ that could start a marker.
 """
 
 import dataclasses
-import importlib.util
 from collections import deque
 from dataclasses import dataclass
 from typing import Any
@@ -47,10 +46,10 @@ def compile_rules(
     max_reasoning_tokens: int | None,
     can_mask: bool,
 ) -> Rules:
-    """Without `can_mask`, or without llguidance, calls to tools that are not strict are left free."""
+    """Without `can_mask`, calls to tools that are not strict are left free."""
     is_strict = any(tool.is_strict for tool in choice.tools)
     is_forced = answer is not None or choice.is_required
-    can_mask = can_mask and bool(vocabulary.eos_ids) and importlib.util.find_spec("llguidance") is not None
+    can_mask = can_mask and bool(vocabulary.eos_ids)
     has_syntax = all(isinstance(syntax, CallSyntax) for syntax in format.calls)
     if choice.tools and is_forced and not has_syntax:
         raise ValueError('this model\'s calls cannot be forced, or follow a schema; use tool_choice="auto" alone')

@@ -1,7 +1,6 @@
 """vLLM's and llama.cpp's ways to ask for a form of reply, as the settings `schema`, `regex` and `grammar`."""
 
 import json
-from importlib.util import find_spec
 
 from pydantic import ConfigDict, Field
 
@@ -42,8 +41,6 @@ class StructuredOutputs(Part):
 
 def _as_lark(grammar: str) -> str:
     """Those two servers take GBNF."""
-    if find_spec("llguidance") is None:
-        return grammar  # The engine names the extra that is missing.
     from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
 
     if is_lark_syntax(grammar):
