@@ -5,12 +5,13 @@ pipeline itself, from the flags in `tokenizer_config.json`. Any other class name
 """
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import tokenizers
 from tokenizers import Regex, decoders, normalizers, pre_tokenizers
 
-from jaxllm.text.split_patterns import QWEN2
+from jaxllm.text.split_patterns import QWEN2, QWEN3_5
 
 Settings = Mapping[str, Any]
 Backend = Any  # A `tokenizers.Tokenizer`, whose stubs hide that its parts can be set.
@@ -60,9 +61,9 @@ def _gpt_neox(backend: Backend, settings: Settings) -> None:
     backend.normalizer = normalizers.NFC()
 
 
-def _qwen2(backend: Backend, settings: Settings) -> None:
+def _qwen(pattern: str, backend: Backend, settings: Settings) -> None:
     backend.normalizer = normalizers.NFC()
-    backend.pre_tokenizer = split_to_bytes(QWEN2, bool(settings.get("add_prefix_space")))
+    backend.pre_tokenizer = split_to_bytes(pattern, bool(settings.get("add_prefix_space")))
     backend.decoder = decoders.ByteLevel()
 
 
@@ -75,6 +76,7 @@ _LLAMA = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
 _INFILLING = {"prefix_token": "▁<PRE>", "middle_token": "▁<MID>", "suffix_token": "▁<SUF>", "eot_token": "▁<EOT>"}
 _GEMMA = {f"{name}_token": f"<{name}>" for name in ("unk", "bos", "eos", "pad", "mask")}
 _GPT2 = dict.fromkeys(("unk_token", "bos_token", "eos_token"), "<|endoftext|>")
+_QWEN = dict.fromkeys(("unk_token", "eos_token", "pad_token"), "<|endoftext|>")
 
 CLASSES = {
     "LlamaTokenizer": TokenizerClass(_llama, _LLAMA),
@@ -84,15 +86,21 @@ CLASSES = {
     "GemmaTokenizer": TokenizerClass(_gemma, _GEMMA),
     "GPT2Tokenizer": TokenizerClass(_gpt2, _GPT2),
     "GPTNeoXTokenizer": TokenizerClass(_gpt_neox, _GPT2 | {"pad_token": "<|padding|>", "add_bos_token": False}),
-    "Qwen2Tokenizer": TokenizerClass(_qwen2, dict.fromkeys(("unk_token", "eos_token", "pad_token"), "<|endoftext|>")),
+    "Qwen2Tokenizer": TokenizerClass(partial(_qwen, QWEN2), _QWEN),
+    "Qwen3_5Tokenizer": TokenizerClass(partial(_qwen, QWEN3_5), _QWEN),
 }
-# The class that transformers has on record for a model type. It has none for "llama".
+# The class that transformers has on record for a model type. It has none for "llama", Gemma 4, gpt-oss or LFM.
 _REGISTERED = {
     **dict.fromkeys(("gemma", "gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer"),
-    **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
-    **dict.fromkeys(("mistral", "ministral", "phi3"), GENERIC),
+    **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe", "qwen3_next"), "Qwen2Tokenizer"),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
+    **dict.fromkeys(("qwen4", "qwen4_text", "qwen4_moe", "qwen4_moe_text", "qwen4_exp"), "Qwen3_5Tokenizer"),
+    **dict.fromkeys(("mistral", "mistral3", "ministral", "ministral3", "mixtral", "phi3"), GENERIC),
+    **dict.fromkeys(("glm4_moe", "glm4_moe_lite", "granite", "granitemoehybrid", "olmo2", "olmo3"), GENERIC),
     "gpt2": "GPT2Tokenizer",
 }
+# Published folders of these types name a wrong class, so transformers takes the one on record.
+_MISNAMED = ("qwen2", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen4_exp", "phi3")
 
 
 def choose_class(settings: Settings, config: Settings, byte_level: bool) -> str:
@@ -101,7 +109,7 @@ def choose_class(settings: Settings, config: Settings, byte_level: bool) -> str:
     registered = _REGISTERED.get(model_type)
     declared = str(settings.get("tokenizer_class") or config.get("tokenizer_class") or "").removesuffix("Fast")
     has_own_code = "auto_map" in settings
-    overrules = (registered == GENERIC or model_type == "qwen2") and not has_own_code
+    overrules = (registered == GENERIC or model_type in _MISNAMED) and not has_own_code
     if registered and (overrules or not declared):
         return registered
     if declared == "LlamaTokenizer" and byte_level:
