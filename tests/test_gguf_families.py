@@ -125,6 +125,16 @@ def test_end_tokens(name, ends):
     assert {tokens[index] for index in open_gguf(path(name)).config.eos_ids} == {"</s>", *ends}
 
 
+@pytest.mark.parametrize(("name", "count"), [("smollm3", 1), ("gpt_oss", 1), ("glm4moe", 1), ("granite", 3)])
+def test_some_families_take_a_word_that_no_merges_reach(tmp_path, name, count):
+    merges = [merge for merge in read_header(path(name)).metadata["tokenizer.ggml.merges"] if "h" not in merge]
+    assert len(open_gguf(edited(tmp_path, name, {"tokenizer.ggml.merges": merges})).tokenizer.encode("the")) == count
+
+
+def test_gemma_4_starts_with_bos_whatever_the_file_says(tmp_path):
+    assert open_gguf(edited(tmp_path, "gemma4", {"tokenizer.ggml.add_bos_token": False})).tokenizer.encode("") == [1]
+
+
 def test_gemma_4s_markers_stay_special():
     tokenizer = open_gguf(path("gemma4")).tokenizer
     assert tokenizer.decode(tokenizer.encode("<|tool_call>the")) == "the"

@@ -26,7 +26,7 @@ def read_rope(keys: Keys, head_dim: int) -> dict[str, Any]:
     is_scaled = kind != "none" and factor not in (0, 1)
     gain = keys.get("rope.scaling.attn_factor", float, 1.0)
     original = {ORIGINAL: original_context(keys)}
-    yarn = {name: value for name, key in YARN.items() if (value := keys.get(*key, None)) is not None}
+    yarn = {name: value for name, (key, type_) in YARN.items() if (value := keys.get(key, type_, None)) is not None}
     rope = plain_rope(keys.get("rope.freq_base", float, 10_000.0))
     if (dims := keys.get("rope.dimension_count", int, head_dim)) != head_dim:
         rope["partial_rotary_factor"] = _fraction(dims, head_dim)

@@ -184,7 +184,7 @@ def _with_rope_halves(place: Place, head_dim: int) -> Place:
 
 
 def _outputs(spec: Spec) -> int:
-    return spec.shape[-2] if len(spec.shape) > 1 else spec.shape[0]
+    return spec.shape[0] if len(spec.shape) == 1 else spec.shape[-2]
 
 
 def _kind(spec: Spec) -> str:

@@ -23,6 +23,8 @@ PRE_TOKENIZERS = {
 }
 WITH_BOS = ("llama-bpe", "llama3", "llama-v3", "tekken", "pixtral", "lfm2")  # Unless the file says otherwise.
 WHOLE_WORDS = (*WITH_BOS, "glm4")  # These take a word that is a token as it is, without merging.
+# So do these, whose vocabularies come from tiktoken. Their pre-tokenizers' names do not say so.
+WHOLE_WORD_ARCHITECTURES = ("smollm3", "gpt-oss")
 COMPOSED = ("qwen2", "deepseek-r1-qwen", "qwen35")  # Trained on text in NFC.
 UNNAMED = {"gpt2": "gpt-2", "qwen2": "qwen2"}  # Old files name no pre-tokenizer, but these families have only one.
 
@@ -63,7 +65,8 @@ def read_tokenizer(header: Header) -> Tokenizer | None:
         merges = header.items("tokenizer.ggml.merges", str) if model == "gemma4" else _merges(header, vocab, types)
         definition = _sentencepiece(header, vocab, merges, settings.get("unk_token"), has_prefix=model == "llama")
         add_bos = True
-    settings["add_bos_token"] = header.get("tokenizer.ggml.add_bos_token", bool, add_bos)
+    # Gemma 4 needs BOS, and its first files wrongly leave it off. llama.cpp overrules them too.
+    settings["add_bos_token"] = header.get("tokenizer.ggml.add_bos_token", bool, add_bos) or model == "gemma4"
     settings["add_eos_token"] = header.get("tokenizer.ggml.add_eos_token", bool, False)
     settings["chat_template"] = _templates(header)
     definition["added_tokens"] = _added_tokens(header, tokens, types)
@@ -126,7 +129,8 @@ def _templates(header: Header) -> str | list[dict[str, str]] | None:
 
 
 def _byte_level(header: Header, vocab: dict[str, int]) -> dict[str, Any]:
-    name = header.get("tokenizer.ggml.pre", str, UNNAMED.get(header.get("general.architecture", str)))
+    architecture = header.get("general.architecture", str)
+    name = header.get("tokenizer.ggml.pre", str, UNNAMED.get(architecture))
     if name not in PRE_TOKENIZERS:
         problem = f"its pre-tokenizer, {name!r:.40}, is not supported" if name else "it names no pre-tokenizer"
         raise ValueError(f"{problem}; load the safetensors, or a file with one of {', '.join(PRE_TOKENIZERS)}")
@@ -136,10 +140,11 @@ def _byte_level(header: Header, vocab: dict[str, int]) -> dict[str, Any]:
     if (scheme := header.get(PREPEND_SCHEME, str, "never")) != "never":
         raise ValueError(f"its {PREPEND_SCHEME} is {scheme!r:.40} in a byte-level tokenizer; load the safetensors")
     composed = header.get("tokenizer.ggml.normalizer.nfc", bool, name in COMPOSED)
+    takes_whole_words = name in WHOLE_WORDS or architecture in WHOLE_WORD_ARCHITECTURES
     return {
         "normalizer": {"type": "NFC"} if composed else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, to_bytes]},
-        "model": dict(type="BPE", vocab=vocab, merges=merges, ignore_merges=name in WHOLE_WORDS),
+        "model": dict(type="BPE", vocab=vocab, merges=merges, ignore_merges=takes_whole_words),
         "decoder": to_bytes,
     }
 

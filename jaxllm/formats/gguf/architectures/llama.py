@@ -13,7 +13,7 @@ def _llama(keys: Keys) -> Settings:
 
 
 def _mistral3(keys: Keys) -> Settings:
-    settings = decoder(keys) | {"sliding_window": None}
+    settings: Settings = decoder(keys) | {"sliding_window": None}
     rope = settings["rope_parameters"]
     weight = keys.get("rope.scaling.yarn_log_multiplier", float, 0.0)
     if weight < 0:
