@@ -19,7 +19,7 @@ from jaxllm.weights.quantized import Quantized
 
 FIXTURES = Path(__file__).parent / "fixtures/gguf"
 IDS = json.loads((FIXTURES / "ids.json").read_text())
-CUTS = json.loads((FIXTURES / "pre_tokenizers.json").read_text())
+CUTS = json.loads((FIXTURES / "pre_tokenizers/ids.json").read_text())
 LOGPROBS = dict(np.load(FIXTURES / "logprobs.npz"))
 FLOAT32 = [name for name in IDS["files"] if "-" not in name]
 ROUNDED = [name for name in IDS["files"] if "-" in name]
@@ -136,7 +136,7 @@ def test_token_ids_match_llama_cpp(name):
 
 @pytest.mark.parametrize("name", PRE_TOKENIZERS)
 def test_each_pre_tokenizer_cuts_as_llama_cpp_does(name):
-    metadata = read_header(FIXTURES / "vocabulary.gguf").metadata | {"tokenizer.ggml.pre": name}
+    metadata = read_header(FIXTURES / "pre_tokenizers/vocabulary.gguf").metadata | {"tokenizer.ggml.pre": name}
     tokenizer = read_tokenizer(Header(metadata, {}))
     assert [tokenizer.encode(text) for text in CUTS["texts"]] == CUTS["ids"][name]
 
