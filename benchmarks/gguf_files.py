@@ -23,7 +23,9 @@ def gguf_file(folder, kind, cache):
         if kind in FLOATS:
             write_gguf(folder, partial, kind)
         else:
-            llamacpp.quantize(gguf_file(folder, "bf16", cache), partial, kind)
+            # To write Gemma 4's table as bfloat16, the converter takes several float32 copies of it.
+            floats = "f16" if _model_type(folder).startswith("gemma4") else "bf16"
+            llamacpp.quantize(gguf_file(folder, floats, cache), partial, kind)
         partial.rename(path)
     return path
 
@@ -37,8 +39,12 @@ def converter():
 
 def write_gguf(folder, path, kind):
     command = [sys.executable, converter(), folder, "--outfile", path, "--outtype", kind]
-    if json.loads(Path(folder, "config.json").read_text())["model_type"].startswith(("qwen3_5", "qwen3_next", "qwen4")):
+    if _model_type(folder).startswith(("qwen3_5", "qwen3_next", "qwen4")):
         command.append("--no-mtp")  # transformers saves no prediction head.
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode:
         raise RuntimeError(f"llama.cpp could not convert {folder}:\n{result.stderr[-2000:]}")
+
+
+def _model_type(folder):
+    return json.loads(Path(folder, "config.json").read_text())["model_type"]
