@@ -12,7 +12,7 @@ from hypothesis import settings
 import jaxllm
 from jaxllm.engine.runner import Runner
 
-# Most of these tests' time is XLA compiling. CI runs them once more with the optimiser, which can change bits.
+# Most of these tests' time is XLA compiling. CI runs the core's once more with the optimiser, which can change bits.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 jax.config.update("jax_num_cpu_devices", 8)
 # A background job ignores Ctrl-C, and the processes that tests interrupt would inherit that.

@@ -35,7 +35,7 @@ def test_beams_prefill_the_prompt_once_and_report_true_logprobs(tiny):
         assert result.logprobs == pytest.approx(jaxllm.score(tiny, result.tokens, REPEATING).logprobs, abs=1e-4)
 
 
-@pytest.mark.parametrize("backend", ["auto", "xla"])
+@pytest.mark.parametrize("backend", ["auto", pytest.param("xla", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "settings",
     [

@@ -41,7 +41,7 @@ def altered(change, **options):
     )
 
 
-@pytest.fixture(scope="module", params=["auto", "xla"])
+@pytest.fixture(scope="module", params=["auto", pytest.param("xla", marks=pytest.mark.slow)])
 def model(request, tiny):
     return tiny if request.param == "auto" else jaxllm.load(TINY, backend="xla", max_batch=4)
 

@@ -55,7 +55,12 @@ def test_a_windowed_layer_takes_memory_for_its_window():
 
 
 @pytest.mark.parametrize(
-    ("config", "backend"), [(CONFIG, "auto"), (WINDOWED, "auto"), pytest.param(WINDOWED, "xla", marks=pytest.mark.slow)]
+    ("config", "backend"),
+    [
+        (CONFIG, "auto"),
+        pytest.param(WINDOWED, "auto", marks=pytest.mark.slow),
+        pytest.param(WINDOWED, "xla", marks=pytest.mark.slow),
+    ],
 )
 def test_a_tight_budget_changes_no_token(config, backend):
     roomy, tight = (small.load(config, backend=backend, max_cache_bytes=size) for size in (None, 9 * PAGE_BYTES))

@@ -8,16 +8,18 @@ import numpy as np
 import pytest
 import small
 import tokenizers
-from scipy.special import log_softmax
 from test_families import ROOT, VARIANTS, reference
 
 import jaxllm
 from jaxllm import generate
+from jaxllm.engine import engine
 from jaxllm.formats import open_checkpoint
 from jaxllm.formats.families import parse_config
+from jaxllm.ops.tuning import tuning
 from jaxllm.text.tokenizer import Tokenizer
 
 FOLDERS = {parse_config(VARIANTS[name]["sparse"]).family: name for name in sorted(VARIANTS, reverse=True)}
+EVERY_KIND_OF_STATE = ["qwen4-moe-multimodal", "gemma4-multimodal", "lfm3", "granite-hybrid-moe", "deepseek-v3"]
 NEW = {"max_new_tokens": 6, "eos_token_id": [], "logprobs": True}
 SAMPLED = NEW | {"temperature": 1.0, "seed": 5}
 
@@ -35,9 +37,16 @@ def assert_alike(results, expected):
     np.testing.assert_allclose([one.logprobs for one in results], [one.logprobs for one in expected], atol=1e-3)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", sorted({*FOLDERS.values(), "gemma4-multimodal"}))
-def test_a_family_has_every_feature(name, tmp_path):
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.slow if name in EVERY_KIND_OF_STATE else pytest.mark.exhaustive)
+        for name in sorted({*FOLDERS.values(), *EVERY_KIND_OF_STATE})
+    ],
+)
+def test_a_family_has_every_feature(name, tmp_path, monkeypatch):
+    small_steps = {"step_tokens": 128, "token_sizes": (128,)}  # One size, and prompts that take several steps.
+    monkeypatch.setattr(engine, "tuning", lambda backend: dataclasses.replace(tuning(backend), **small_steps))
     checkpoint, (stored, logits) = open_checkpoint(ROOT / name), reference(name)
     config = dataclasses.replace(checkpoint.config, context=40 if name == "gpt2" else 256)
     checkpoint, known = dataclasses.replace(checkpoint, config=config, tokenizer=letters()), stored[0].tolist()
@@ -61,7 +70,7 @@ def test_a_family_has_every_feature(name, tmp_path):
     slopes, whole = jax.jit(jax.grad(total, has_aux=True))(model.params, *rows)
     for one, logprobs in zip(results, np.asarray(whole), strict=True):
         np.testing.assert_allclose(one.logprobs, logprobs[len(one.prompt_tokens) - 1 :][:6], atol=1e-3)
-    expected = log_softmax(logits, axis=-1)[np.arange(len(known) - 1), known[1:]]
+    expected = np.asarray(jax.nn.log_softmax(logits))[np.arange(len(known) - 1), known[1:]]
     np.testing.assert_allclose(whole[0, : len(known) - 1], expected, atol=1e-3)
     assert all(np.isfinite(slope).all() for slope in jax.tree.leaves(slopes))
     assert all(np.any(layer.qkv.matrices[0]) for layer in slopes.layers)
@@ -80,7 +89,7 @@ def test_a_family_has_every_feature(name, tmp_path):
     rounded = jaxllm.load(checkpoint, quantize="int8", dtype="float32")
     rollout = jaxllm.generate_tokens(rounded.packed, stored, None, jaxllm.Sampling.create(1, eos_token_id=[]), 2)
     assert rounded.packed.nbytes != model.packed.nbytes
-    assert rollout.logprobs[0, 0] == pytest.approx(log_softmax(logits[-1])[rollout.tokens[0, 0]], abs=0.3)
+    assert rollout.logprobs[0, 0] == pytest.approx(jax.nn.log_softmax(logits[-1])[rollout.tokens[0, 0]], abs=0.3)
 
     chat = jaxllm.Chat(model)
     turns = [chat.send(text, **NEW) for text in ("one " * 5, "two")]

@@ -37,7 +37,7 @@ def single():
     return small.load()
 
 
-@pytest.mark.parametrize("shape", [slow((8, 1)), (2, 4), slow((4, 2)), (1, 8)], ids=str)
+@pytest.mark.parametrize("shape", [slow((8, 1)), (2, 4), slow((4, 2)), slow((1, 8))], ids=str)
 def test_tokens(single, shape):
     assert_same(small.load(mesh=mesh(*shape)), single)
 
@@ -148,7 +148,7 @@ def test_the_engine_ignores_the_active_mesh(single):
             assert_same(sharded.replace(params=sharded.params), single)
 
 
-@pytest.mark.parametrize("kind", [AxisType.Explicit, slow(AxisType.Auto)], ids=str)
+@pytest.mark.parametrize("kind", [slow(AxisType.Explicit), slow(AxisType.Auto)], ids=str)
 def test_the_pure_layer_under_an_active_mesh(kind):
     def program(params, tokens, lengths):
         loss, gradient = jax.value_and_grad(lambda p: jaxllm.token_logprobs(p, tokens, lengths).sum())(params)

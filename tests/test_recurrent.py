@@ -31,6 +31,7 @@ HYBRID = dataclasses.replace(
     layer_overrides=(LayerConfig(DELTA, Dense(32)), None, LayerConfig(CONV, None), LayerConfig(MAMBA, None)),
 )
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+exhaustive = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
 
 
 def silu(x):
@@ -77,7 +78,7 @@ def mixed_by_numpy(mixer, x, weights):
                 "h,hk,hv->hkv", step, b.repeat(2, 0), value
             )
             y = np.einsum("hk,hkv->hv", c.repeat(2, 0), memory) + weights["skip"][:, None] * value
-            results.append(rms(y.ravel() * gate, weights["mixer_norm"]))
+            results.append(rms((y.ravel() * gate).reshape(2, 12)).ravel() * weights["mixer_norm"])
     return np.array(results)
 
 
@@ -92,8 +93,8 @@ def test_a_mixer_follows_its_equations_whole_and_through_the_cache(mixer, backen
     expected = []
     for row in tokens:
         x = weights["embedding"][row]
-        x = x + mixed_by_numpy(mixer, rms(x, weights["attention_norm"]), weights) @ weights["out"].T
-        expected.append(rms(x + weights.get("out_bias", 0), weights["final_norm"]) @ weights["head"].T)
+        x = x + mixed_by_numpy(mixer, rms(x, weights["attention_norm"]), weights) @ weights["mixer_out"].T
+        expected.append(rms(x + weights.get("mixer_out_bias", 0), weights["final_norm"]) @ weights["head"].T)
     np.testing.assert_allclose(jaxllm.forward(model.params, tokens), expected, atol=2e-4)
 
     _, cache = jaxllm.prefill(model.packed, tokens, [140, 1], jaxllm.KVCache.create(model.packed, 2, 150))
@@ -143,7 +144,9 @@ def assert_true_logprobs(model, results):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"max_cache_bytes": 900_000}, slow({"backend": "xla"}), slow({"mesh": (2, 2)})], ids=str
+    "options",
+    [slow({}), slow({"max_cache_bytes": 900_000}), exhaustive({"backend": "xla"}), exhaustive({"mesh": (2, 2)})],
+    ids=str,
 )
 def test_the_state_follows_batches_chunks_samples_beams_and_drafts(hybrid, options):
     if "mesh" in options:

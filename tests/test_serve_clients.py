@@ -54,6 +54,7 @@ def loop():
 @pytest.fixture
 def weather():
     """The tool. It must be called once, with the model's argument."""
+    pytest.importorskip("anthropic", reason="needs the group clients")
     cities = []
 
     def weather(city: str) -> str:

@@ -116,7 +116,7 @@ def test_token_logprobs_never_holds_the_full_logits():
 @pytest.mark.parametrize(
     "config, options",
     [
-        (dataclasses.replace(SPARSE, layers=1), {"dtype": "bfloat16", "kv_cache": "int8"}),
+        slow(dataclasses.replace(SPARSE, layers=1), {"dtype": "bfloat16", "kv_cache": "int8"}),
         slow(dataclasses.replace(ONE, **GPT2), {"dtype": "float16"}),
         slow(dataclasses.replace(ONE, **GEMMA | ULM), {"quantize": "int4", "dtype": "float32"}),
     ],

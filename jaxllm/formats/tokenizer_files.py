@@ -108,7 +108,7 @@ def _added_tokens(folder: Path, settings: dict[str, Any]) -> dict[int, dict[str,
 def _may_need_mistral_fix(config: dict[str, Any]) -> bool:
     """transformers 4 converted Mistral's rule for splitting words wrongly. The flag repairs only such folders."""
     written_by = str(config.get("transformers_version") or "4")
-    return config.get("model_type") in ("mistral", "ministral") and written_by.startswith("4")
+    return config.get("model_type") in ("mistral", "mistral3", "ministral") and written_by.startswith("4")
 
 
 def _templates(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:

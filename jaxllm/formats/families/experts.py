@@ -16,7 +16,7 @@ from jaxllm.formats.fields import MAX_EXPERTS, MAX_LAYERS, Fields
 class Mixture(NamedTuple):
     """The experts' part of a `Family`."""
 
-    defaults: Mapping[str, Any]  # What transformers assumes for an absent key.
+    defaults: dict[str, Any]  # What transformers assumes for an absent key.
     experts: Callable[[Fields], Experts | None]  # None if every layer is dense.
     names: Mapping[str, str | Module]
 
