@@ -89,7 +89,7 @@ def test_a_family_has_every_feature(name, tmp_path, monkeypatch):
     rounded = jaxllm.load(checkpoint, quantize="int8", dtype="float32")
     rollout = jaxllm.generate_tokens(rounded.packed, stored, None, jaxllm.Sampling.create(1, eos_token_id=[]), 2)
     assert rounded.packed.nbytes != model.packed.nbytes
-    assert rollout.logprobs[0, 0] == pytest.approx(jax.nn.log_softmax(logits[-1])[rollout.tokens[0, 0]], abs=0.3)
+    np.testing.assert_allclose(rollout.logprobs[0, 0], jax.nn.log_softmax(logits[-1])[rollout.tokens[0, 0]], atol=0.3)
 
     chat = jaxllm.Chat(model)
     turns = [chat.send(text, **NEW) for text in ("one " * 5, "two")]
