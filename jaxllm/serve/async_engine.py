@@ -20,7 +20,7 @@ MAX_QUEUE = 256  # Sequences that may wait for a place in the batch.
 GATHER_SECONDS = 0.05
 # Each write to a client takes the GIL and a core from the engine. So after one, a stream pauses for this long times
 # the number of open streams, and its next event holds more tokens.
-PAUSE_SECONDS_A_STREAM, MAX_PAUSE_SECONDS = 0.005, 0.1
+PAUSE_SECONDS_A_STREAM, MAX_PAUSE_SECONDS = 0.01, 0.15
 
 NewPieces = dict[Request, list[Piece]]
 

@@ -4,6 +4,7 @@ import copy
 import json
 import re
 import threading
+from collections import OrderedDict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from types import ModuleType
@@ -23,8 +24,10 @@ ANSWER_SETTINGS = ("schema", "regex", "grammar")
 _OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,16}", "json_allow_general_unicode_escapes": True}
 # Without forcing, the model chooses how fixed text splits into tokens, and llguidance never has to encode.
 _NO_FORCING = '%llguidance {"no_forcing": true}'
+KEPT_GRAMMARS, KEPT_CHARACTERS = 8, 30_000  # A compiled one takes about 100 bytes for each character.
 
 _vocabularies: WeakKeyDictionary[Tokenizer, Any] = WeakKeyDictionary()
+_matchers: WeakKeyDictionary[Tokenizer, OrderedDict[str, Any]] = WeakKeyDictionary()
 _building = threading.Lock()
 
 
@@ -99,7 +102,7 @@ class Grammar:
         self, vocabulary: Vocabulary, lark: str, answer: Answer | None = None, marker_ids: Collection[int] = ()
     ) -> None:
         """`lark` refers to the answer as `@answer`. Of the special tokens, only `marker_ids` may spell its text."""
-        llguidance, tokenizer, vocab = _llguidance(), vocabulary.tokenizer, vocabulary.size
+        tokenizer, vocab = vocabulary.tokenizer, vocabulary.size
         self._name = "JSON schema" if answer is None or answer.is_json else answer.setting
         eos_ids = sorted(vocabulary.eos_ids)
         if not eos_ids or not all(0 <= token < vocab for token in eos_ids):
@@ -111,11 +114,8 @@ class Grammar:
         self._text = token_mask(slice(min(tokenizer.size, vocab)), vocab) & ~self._end & ~token_mask(textless, vocab)
         grammars = [{"name": "reply", "lark_grammar": f"{_NO_FORCING}\n{lark}"}]
         grammars += [{"name": "answer", "lark_grammar": answer.lark}] if answer else []
-        limits = llguidance.LLParserLimits(verbose_errors=False)
-        definition = json.dumps({"grammars": grammars})
-        self._matcher = llguidance.LLMatcher(_vocabulary(tokenizer), definition, log_level=0, limits=limits)
+        self._matcher = _new_matcher(tokenizer, json.dumps({"grammars": grammars}))
         self._start = self._matcher  # Replies share it until their first tokens, so those that wait cost nothing.
-        self._matcher.compute_bitmask()  # Some schemas that nothing satisfies fail only here.
         self._check(f"the {self._name} is invalid or not supported")
 
     def fresh(self) -> "Grammar":
@@ -173,6 +173,25 @@ class _Pieces:
 
     def __call__(self, text: bytes) -> list[int]:
         return []
+
+
+def _new_matcher(tokenizer: Tokenizer, definition: str) -> Any:
+    """An agent sends the same tools with every request, so the last few grammars are kept."""
+    with _building:
+        kept = _matchers.setdefault(tokenizer, OrderedDict())
+        if definition in kept:
+            kept.move_to_end(definition)
+            return kept[definition].deep_copy()
+    llguidance = _llguidance()
+    limits = llguidance.LLParserLimits(verbose_errors=False)
+    matcher = llguidance.LLMatcher(_vocabulary(tokenizer), definition, log_level=0, limits=limits)
+    matcher.compute_bitmask()  # Some schemas that nothing satisfies fail only here.
+    if len(definition) <= KEPT_CHARACTERS and not matcher.is_error():
+        with _building:
+            kept[definition] = matcher.deep_copy()
+            if len(kept) > KEPT_GRAMMARS:
+                kept.popitem(last=False)
+    return matcher
 
 
 def _vocabulary(tokenizer: Tokenizer) -> Any:
