@@ -266,6 +266,7 @@ def test_weights_are_used_where_they_were_packed_and_not_from_the_file(tmp_path,
     assert tiny.packed.head.matrices[0].words.unsafe_buffer_pointer() % 64 == 0
 
 
+@pytest.mark.slow
 def test_a_warm_start_needs_no_numba_runs_without_the_gil_and_exits_in_the_middle_of_a_call(tiny):
     jaxllm.generate(tiny, [1], max_new_tokens=2)
     python(GENERATE)

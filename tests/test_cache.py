@@ -316,6 +316,7 @@ def test_learned_positions_end_even_in_a_grown_cache():
         decode(params, [1], cache.grow(99))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", [slow("xla"), "auto"])
 def test_params_a_cache_and_settings_work_after_a_trip_through_flaxs_bytes(backend):
     def restored(value, blank):

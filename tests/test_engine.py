@@ -343,6 +343,7 @@ def test_score_follows_token_logprobs_across_chunks_contexts_and_cached_prefixes
     assert all(score(model, greedy_by_whole_passes(model, ids(2), 12), context=ids(2)).is_greedy)
 
 
+@pytest.mark.slow
 def test_longrope_computes_the_keys_again_when_the_reply_passes_the_original_context():
     model = jaxllm.load(FIXTURES / "families" / "phi3", dtype="float32")
     prompt = [token % model.config.drawable for token in ids(model.config.rope.long_after - 4)]

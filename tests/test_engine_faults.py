@@ -134,6 +134,7 @@ started.wait()
 """
 
 
+@pytest.mark.slow
 def test_a_fork_is_told_to_spawn_and_a_daemon_thread_lets_python_exit():
     result = subprocess.run([sys.executable, "-c", FORK_AND_EXIT, TINY], capture_output=True, text=True, timeout=200)
     assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr

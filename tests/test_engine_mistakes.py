@@ -93,6 +93,7 @@ def test_the_pure_layer_names_an_id_out_of_range(tiny):
             call(tiny.params, [[1, 301]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"backend": "xla"}, {"quantize": "int8", "dtype": "bfloat16", "kv_cache": "int8"}], ids=str
 )

@@ -251,11 +251,14 @@ def test_a_fault_of_the_engine_fails_everyone_who_waits_and_no_later_request(mod
         return requests[0].generation.text
 
     async def clients():
-        with engine.running():
-            with monkeypatch.context() as patch:
-                patch.setattr(model.engine, "step", broken_step)
-                errors = await asyncio.wait_for(asyncio.gather(answer(True), answer(False), return_exceptions=True), 20)
-            return errors, await asyncio.wait_for(answer(False), 60)
+        with monkeypatch.context() as patch:
+            patch.setattr(model.engine, "step", broken_step)
+            both = asyncio.gather(answer(True), answer(False), return_exceptions=True)
+            await asyncio.sleep(0)  # Both are waiting before the engine starts, so it fails just once.
+            with engine.running():
+                errors = await asyncio.wait_for(both, 20)
+                patch.undo()
+                return errors, await asyncio.wait_for(answer(False), 60)
 
     errors, text = asyncio.run(clients())
     assert [(error.status, "secret" in error.message) for error in errors] == [(500, False)] * 2

@@ -106,6 +106,7 @@ def test_a_saved_table_keeps_its_form_and_outlives_a_save_over_it(tmp_path):
         table.rows(np.arange(12))
 
 
+@pytest.mark.slow
 def test_a_prefix_on_disk_is_not_used_with_another_table(tmp_path):
     def cached(checkpoint):
         config = dataclasses.replace(checkpoint.config, context=128)

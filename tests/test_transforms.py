@@ -95,6 +95,7 @@ def test_token_logprobs_and_their_gradient_are_those_of_the_logits(params):
     jax.tree.map(functools.partial(close, atol=1e-3), got, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", [ONE, slow(dataclasses.replace(SPARSE, layers=1))], ids=["dense", "experts"])
 def test_vmap_over_weights_tokens_and_seeds(config):
     def program(params, tokens, lengths, seed):
@@ -135,6 +136,7 @@ def test_x64_changes_nothing(config, options):
     assert tokens.tokens == expected[0].tokens[0].tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["auto", "xla"])
 def test_replace_compiles_nothing_and_drops_prefixes(backend):
     model, other, prompt = small.load(ONE, backend=backend), small.load(ONE, 1, backend), list(range(20))
@@ -166,6 +168,7 @@ def test_a_traced_target_out_of_range_gives_nan(params):
     assert np.isnan(logprobs).tolist() == [[False, True], [False, True], [False, False]]
 
 
+@pytest.mark.slow
 def test_a_minimum_length_without_end_tokens_raises_or_if_traced_gives_nan():
     sampling, logits = jaxllm.Sampling.create(3, min_new_tokens=[0, 2, 0]), np.zeros((3, 96), np.float32)
     state = jaxllm.SamplerState.create(sampling, TOKENS, LENGTHS.astype(np.int32), 96)
