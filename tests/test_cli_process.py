@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parent.parent
 MODEL = ["--model", "tests/fixtures/families/llama", "--backend", "xla"]
 ENDLESS = ["--min-new-tokens", "1000", "--max-new-tokens", "1000"]
@@ -49,7 +51,6 @@ def test_help_does_not_import_jax(start):
     assert b"Usage" in out and "typer" in imports(err) and not imports(err) & {"jax", "numpy", "tokenizers"}
 
 
-@pytest.mark.slow
 def test_generate_keeps_its_programs_and_imports_only_what_it_needs(start, cache):
     process = start("generate", "Hi", *MODEL, *ENDLESS, env={"PYTHONPROFILEIMPORTTIME": "1"})
     _, err = process.communicate(timeout=120)
@@ -57,7 +58,6 @@ def test_generate_keeps_its_programs_and_imports_only_what_it_needs(start, cache
     assert not imports(err) & {"orbax", "gguf", "llguidance", "fastapi", "typer.rich_utils", "jax.experimental.pallas"}
 
 
-@pytest.mark.slow
 def test_a_mesh_gives_the_same_text_and_a_cache_folder_is_optional(start):
     arguments = "generate", "Hi", *MODEL, "--max-new-tokens", 8
     env = {"JAX_NUM_CPU_DEVICES": "4", "XDG_CACHE_HOME": __file__}
@@ -66,14 +66,12 @@ def test_a_mesh_gives_the_same_text_and_a_cache_folder_is_optional(start):
     assert out == start(*arguments).communicate(timeout=120)[0]
 
 
-@pytest.mark.slow
 def test_a_closed_pipe_is_quiet(start):
     process = start("generate", "Hi", *MODEL, *ENDLESS)
     process.stdout.close()
     assert (process.stderr.read(), process.wait(120)) == (b"", 141)
 
 
-@pytest.mark.slow
 def test_a_batch_survives_ctrl_c_and_a_kill(start, tmp_path):
     source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     source.write_text('{"prompt": "Hi", "temperature": 1, "min_new_tokens": 16, "max_new_tokens": 16}\n' * 400)
@@ -91,7 +89,6 @@ def test_a_batch_survives_ctrl_c_and_a_kill(start, tmp_path):
     assert len({result["run"]["seed"] for result in results}) == 1
 
 
-@pytest.mark.slow
 def test_chat_at_a_terminal(start, tmp_path):
     ours, theirs = pty.openpty()
     flags = "--max-new-tokens", 2, "--max-context", 64

@@ -59,7 +59,7 @@ def test_a_windowed_layer_takes_memory_for_its_window():
     [
         (CONFIG, "auto"),
         pytest.param(WINDOWED, "auto", marks=pytest.mark.slow),
-        pytest.param(WINDOWED, "xla", marks=pytest.mark.slow),
+        pytest.param(WINDOWED, "xla", marks=pytest.mark.exhaustive),
     ],
 )
 def test_a_tight_budget_changes_no_token(config, backend):

@@ -26,6 +26,17 @@ QUICK += ["gemma4-multimodal", "gpt-oss", "lfm3", "granite-hybrid-moe", "deepsee
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
+def cases(quick_backend, slow_backend):
+    """Every folder runs on one back end in CI, and those of the quick run on both."""
+    for name in NAMES:
+        for backend in "xla", KERNELS:
+            if (backend, name in QUICK) == (quick_backend, True):
+                yield name, backend
+            else:
+                in_ci = name in QUICK or backend == slow_backend
+                yield pytest.param(name, backend, marks=pytest.mark.slow if in_ci else pytest.mark.exhaustive)
+
+
 def reference(name, variant="logits"):
     with np.load(ROOT / name / "reference.npz") as stored:
         return stored["tokens"][None], stored.get(variant, stored["logits"])
@@ -39,16 +50,13 @@ def test_every_family_has_a_checkpoint():
     assert {parse_config(VARIANTS[name]["sparse"]).family for name in NAMES} == set(FAMILIES) - {"qwen4_exp_text"}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("backend", ["xla", KERNELS])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(("name", "backend"), list(cases(quick_backend=None, slow_backend="xla")))
 def test_whole_sequence_matches_transformers(name, backend):
     tokens, expected = reference(name)
     np.testing.assert_allclose(jaxllm.forward(load(ROOT / name, backend), tokens)[0], expected, atol=1e-3)
 
 
-@pytest.mark.parametrize("backend", [slow("xla"), KERNELS])
-@pytest.mark.parametrize("name", [name if name in QUICK else slow(name) for name in NAMES])
+@pytest.mark.parametrize(("name", "backend"), list(cases(quick_backend=KERNELS, slow_backend=KERNELS)))
 def test_cached_decoding_matches_transformers(name, backend):
     (tokens, expected), params = reference(name), load(ROOT / name, backend)
     cache = jaxllm.KVCache.create(params, batch=1, capacity=128)
@@ -66,7 +74,8 @@ def test_a_config_with_few_keys_equals_the_one_that_transformers_writes(name):
     assert parse_config(VARIANTS[name]["sparse"]) == parse_config(json.loads((ROOT / name / "config.json").read_text()))
 
 
-@pytest.mark.parametrize("backend", [slow("xla"), KERNELS])
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["xla", KERNELS])
 @pytest.mark.parametrize(
     ("name", "variant"), [(name, key) for name in NAMES for key in VARIANTS[name] if key != "sparse"]
 )

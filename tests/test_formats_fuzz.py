@@ -15,6 +15,8 @@ from jaxllm.formats import open_checkpoint
 from jaxllm.formats.families import parse_config
 from jaxllm.model.params import specs
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parent.parent
 FAMILIES = ROOT / "tests" / "fixtures" / "families"
 ODD = [None, True, False, 0, 1, -1, 3, 2.5, 1e-40, 1e29, 1e308, 10**6, 10**400, float("nan"), float("inf")]

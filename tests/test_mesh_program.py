@@ -8,6 +8,8 @@ from small import DENSE, SPARSE, mesh
 from benchmarks import compiled
 from jaxllm.backend import Backend
 
+pytestmark = pytest.mark.slow
+
 BATCH, CAPACITY = 8, 256
 
 

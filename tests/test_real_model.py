@@ -6,6 +6,8 @@ import functools
 import numpy as np
 import pytest
 
+pytestmark = pytest.mark.slow
+
 import jaxllm
 
 
@@ -21,7 +23,7 @@ def mean_change(model, cases):
     ).mean()
 
 
-@pytest.mark.parametrize("backend", [pytest.param("xla", marks=pytest.mark.slow), "auto"])
+@pytest.mark.parametrize("backend", ["xla", "auto"])
 def test_float32_gives_transformers_tokens_alone_and_in_a_ragged_batch(from_transformers, backend):
     model, cases = smol(dtype="float32", backend=backend), from_transformers["greedy"]
     prompts, settings = [case["prompt"] for case in cases], {"max_new_tokens": 20, "logprobs": True}
@@ -44,6 +46,6 @@ def test_multiple_choice_scores_match_transformers_even_from_the_middle_of_a_tok
 
 
 @pytest.mark.parametrize("kv_cache", [None, "int8"])
-@pytest.mark.parametrize("backend", [pytest.param("xla", marks=pytest.mark.slow), "auto"])
+@pytest.mark.parametrize("backend", ["xla", "auto"])
 def test_bfloat16_and_the_int8_cache_stay_near_float32(from_transformers, backend, kv_cache):
     assert mean_change(smol(backend=backend, kv_cache=kv_cache), from_transformers["greedy"]) < 0.05

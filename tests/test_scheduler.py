@@ -105,7 +105,7 @@ class Device:
     ids=["full", "mixed", "window", "prefix-lm", "hybrid", "recurrent"],
 )
 @pytest.mark.parametrize("spare_pages", [0, 4, 100])
-@pytest.mark.parametrize("examples", [12, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [12, pytest.param(100, marks=pytest.mark.exhaustive)])
 def test_no_page_leaks_or_has_two_writers_and_nobody_starves(groups, options, spare_pages, examples):
     longest = 330
     budget = MemoryConfig(groups, 0, 0, 0).least_bytes(longest) + spare_pages * FULL.page_bytes
