@@ -45,6 +45,7 @@ from jaxllm.formats import open_checkpoint
     ],
 )
 def test_a_mistake_is_named_before_anything_runs(tiny, prompt, settings, message):
+    tiny.engine.run_until(lambda: tiny.engine.idle)  # An earlier test's cancelled request leaves with the next step.
     for call in generate, stream:
         with pytest.raises(ValueError, match=message):
             call(tiny, prompt, **settings)

@@ -6,9 +6,9 @@ import functools
 import numpy as np
 import pytest
 
-pytestmark = pytest.mark.slow
-
 import jaxllm
+
+pytestmark = pytest.mark.slow
 
 
 @functools.lru_cache(maxsize=1)
